@@ -1,0 +1,1 @@
+"""The adapters, one for each framework. Each loads when its first value is seen."""

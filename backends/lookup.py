@@ -1,0 +1,56 @@
+"""Finding the adapter of a value, by its type."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+from tensor_contracts.backends import plain
+from tensor_contracts.backends.protocol import Backend, Facts
+
+# In order: a Keras layer or variable may also be a torch module or a TensorFlow value.
+_ADAPTERS = {
+    "keras": "keras.adapter",
+    "torch": "torch.adapter",
+    "tensorflow": "tensorflow.adapter",
+    "jax": "jax.adapter",
+    "jaxlib": "jax.adapter",
+    "numpy": "numpy",
+}
+
+
+def backend_named(framework: str) -> Backend:
+    """The adapter of "numpy", "torch", "tensorflow", "keras" or "jax"."""
+    module = __import__(f"tensor_contracts.backends.{_ADAPTERS[framework]}", fromlist=["backend"])
+    backend: Backend = module.backend
+    return backend
+
+
+@functools.lru_cache(maxsize=512)
+def _backend_of_type(cls: type) -> Backend:
+    packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+    for framework in _ADAPTERS:
+        if framework in packages:
+            return backend_named(framework)
+    return plain.scalars if issubclass(cls, (int, float, complex)) else plain.arrays
+
+
+def backend_of(value: object) -> Backend:
+    """The adapter that answers for `value`: a tensor, a module, a dtype or anything else."""
+    return _backend_of_type(type(value))
+
+
+def describe(value: Any) -> Facts | None:
+    """The facts of `value`, or `None` if it is no tensor."""
+    backend = backend_of(value)
+    facts = backend.describe(value)
+    if facts is None and backend is not plain.arrays:
+        return plain.arrays.describe(value)
+    return facts
+
+
+def building_symbolically() -> bool:
+    """Whether Keras is running a model on placeholders, to build it or to learn its shapes."""
+    scope = sys.modules.get("keras.src.backend.common.symbolic_scope")
+    return scope is not None and bool(scope.in_symbolic_scope())

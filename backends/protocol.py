@@ -1,0 +1,144 @@
+"""What the matcher asks of a framework. A new framework is one subclass of `Backend`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from tensor_contracts.backends.unknown import Unknown
+from tensor_contracts.backends.values import ValueTest
+
+RAGGED = "ragged"
+"""In a shape, an axis whose size differs from row to row."""
+
+
+class Device(NamedTuple):
+    """Where a tensor lies. `number` is `None` for one that spans several devices."""
+
+    kind: str
+    number: int | None = 0
+
+    def __str__(self) -> str:
+        bare = self.number is None or (self.number == 0 and self.kind in ("cpu", "meta"))
+        return self.kind if bare else f"{self.kind}:{self.number}"
+
+
+CPU = Device("cpu")
+
+
+class Facts(NamedTuple):
+    """What can be told of a tensor without reading its elements."""
+
+    value: Any
+    backend: Backend
+    framework: str
+    dtype: str
+    shape: tuple[Any, ...] | None  # of int, Unknown and RAGGED; None if the rank is unknown
+    device: Device | None  # None where it cannot be told
+
+
+class Deferred(NamedTuple):
+    """A condition for the graph to check when it runs."""
+
+    condition: Unknown
+    message: tuple[Any, ...]  # text and sizes, to be printed in turn
+    fatal: bool  # False to log and go on
+
+
+class FastAccess(NamedTuple):
+    """Source for the generated fast path, with `{}` for the tensor."""
+
+    shape: str = "{}.shape"
+    dtype: str = "{}.dtype"
+    device: str | None = "{}.device"  # None if the framework has one device
+    on_cpu: str | None = None  # a cheaper test than comparing devices
+    recording: Callable[[], object] | None = None  # true while a graph is being recorded
+
+
+class Unchecked(Exception):
+    """An adapter cannot do what was asked here. The text says why."""
+
+
+class Backend:
+    """The adapter of one framework. The defaults suit one that only runs eagerly."""
+
+    name: str
+
+    def describe(self, value: Any) -> Facts | None:
+        """The facts of `value`, or `None` if it is no tensor. May raise `Unchecked`."""
+        raise NotImplementedError
+
+    def fast_access(self, value: Any) -> FastAccess | None:
+        """How generated code reads any value of this type; `None` if it must not."""
+        return None
+
+    def dtype_of(self, value: Any) -> str | None:
+        """The dtype that a module computes in, or the name of a dtype object."""
+        return None
+
+    def device_of(self, value: Any) -> Device | None:
+        """The device of a module's weights, or that of a device object. May raise `Unchecked`."""
+        return None
+
+    def anchor_reader(self, value: Any, use: str) -> Callable[[Any], Any] | None:
+        """For a module, a function from it to the tensor that has its "dtype" or "device"."""
+        return None
+
+    def interchangeable(self, facts: Facts, dtype: str) -> bool:
+        """Whether mixed precision lets this tensor stand for one of `dtype`."""
+        return False
+
+    def size_of(self, value: Any) -> Any:
+        """A number or an `Unknown` for a scalar of this framework, else `None`."""
+        facts = self.describe(value)
+        if facts is None or facts.shape != ():
+            return None
+        if self.values_are(facts) == "here":
+            return self.to_numpy(value).item()
+        return Unknown(self, "size", value)
+
+    def values_are(self, facts: Facts) -> str:
+        """"here" to be read, "later" in the graph, or "absent". May raise `Unchecked`."""
+        return "here"
+
+    def screen(self, tests: Sequence[tuple[Any, ValueTest]]) -> bool:
+        """Whether all of the tensors surely pass, told with one read from the device."""
+        return False
+
+    def to_numpy(self, value: Any, dense: bool = False) -> Any:
+        """The elements, to decide on and explain. Unless `dense`, any layout of them will do."""
+        raise NotImplementedError
+
+    def decide(self, condition: Unknown) -> bool | None:
+        """The truth of `condition`, if tracing can tell it."""
+        return None
+
+    def show_size(self, size: Unknown) -> str:
+        return "?"
+
+    def defer(self, checks: Sequence[Deferred], unchecked: Callable[[Deferred, str], None]) -> Any:
+        """Put `checks` into the graph, and give the gate that later operations must wait for."""
+        for check in checks:
+            unchecked(check, f"{self.name} cannot check it in a graph")
+        return None
+
+    def behind(self, gate: Any) -> AbstractContextManager[Any] | None:
+        """A context whose operations run only after `gate`."""
+        return None
+
+    def takes_static_shapes(self, facts: Facts) -> bool:
+        """Whether `refine` can give this tensor a shape."""
+        return False
+
+    def refine(self, facts: Facts, shape: tuple[int | None, ...] | None, gate: Any) -> Any:
+        """A stand-in that has the static `shape` and waits for `gate`, or the tensor itself."""
+        return facts.value
+
+    def rewrap(self, target: Any, wrap: Callable[[Any], Any]) -> Any:
+        """A compiled function of this framework with `wrap` applied inside it, else `None`."""
+        return None
+
+    def adopt(self, instance: Any, methods: tuple[str, ...]) -> dict[str, Callable[..., Any]]:
+        """Further methods that a module needs once `methods` are set on the instance."""
+        return {}

@@ -1,0 +1,48 @@
+"""Keeping `torch.compile` and AutoGraph out of the code that checks. No framework is imported."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_unshielded: list[CodeType] = []
+
+
+def compiling() -> bool:
+    """Whether Dynamo is tracing this very call."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def cheapest_compiling() -> Callable[[], bool]:
+    """`compiling`, or PyTorch's own function if that is loaded."""
+    torch = sys.modules.get("torch")
+    return compiling if torch is None else torch.compiler.is_dynamo_compiling
+
+
+def machinery(function: F) -> F:
+    """Mark an entry into our own code, which neither AutoGraph nor Dynamo is to compile.
+
+    Dynamo still traces it where compiled code calls it. It no longer takes it up as a frame of
+    its own, which it would do wherever a graph break leaves a wrapper to run as plain Python.
+    """
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    _unshielded.append(function.__code__)
+    shield()
+    return function
+
+
+def shield() -> None:
+    """Apply the marks of `machinery` to Dynamo, once PyTorch is loaded."""
+    if _unshielded and hasattr(sys.modules.get("torch"), "compiler"):
+        from tensor_contracts.backends.torch import private
+
+        while _unshielded:
+            private.never_compile(_unshielded.pop())
+
+
+machinery(compiling)

@@ -1,0 +1,1 @@
+"""Contracts on datasets, batches and samplers."""

@@ -1,0 +1,1 @@
+"""Holding a call to its contract."""

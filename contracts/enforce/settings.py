@@ -1,0 +1,70 @@
+"""`configure`, and the settings that it changes."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager
+
+_MODES = ("raise", "warn", "off")
+_MODE_VARIABLE = "TENSOR_CONTRACTS"
+_VALUES_VARIABLE = "TENSOR_CONTRACTS_VALUES_EVERY"
+
+
+class Settings:
+    """The settings of this process. `off` repeats the mode, as one cheap read for the fast path."""
+
+    def __init__(self) -> None:
+        self.mode = _mode(os.environ.get(_MODE_VARIABLE, "").strip() or "raise", _MODE_VARIABLE)
+        self.off = self.mode == "off"
+        every = os.environ.get(_VALUES_VARIABLE, "").strip() or "1"
+        self.values_every = _count(int(every) if every.isdecimal() else every, _VALUES_VARIABLE)
+
+    def __reduce__(self) -> str:
+        return "settings"
+
+    def apply(self, mode: str, values_every: int) -> None:
+        self.mode, self.off, self.values_every = mode, mode == "off", values_every
+        # A spawned loader worker starts afresh, with its parent's environment.
+        os.environ.update({_MODE_VARIABLE: mode, _VALUES_VARIABLE: str(values_every)})
+
+
+def _mode(mode: object, name: str) -> str:
+    if isinstance(mode, str) and mode.strip().lower() in _MODES:
+        return mode.strip().lower()
+    raise ValueError(f"{name} must be 'raise', 'warn' or 'off', not {mode!r}.")
+
+
+def _count(count: object, name: str) -> int:
+    if type(count) is int and count >= 0:
+        return count
+    raise ValueError(f"{name} must be a whole number of 0 or more, not {count!r}.")
+
+
+settings = Settings()
+
+
+class _Restore(AbstractContextManager[None]):
+    def __init__(self) -> None:
+        self._before = settings.mode, settings.values_every
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *exception: object) -> None:
+        settings.apply(*self._before)
+
+
+def configure(
+    *, mode: str | None = None, values_every: int | None = None
+) -> AbstractContextManager[None]:
+    """Change the settings now. As a context manager, also restore them at the end.
+
+    `mode` is `"raise"`, `"warn"` or `"off"`. Value clauses run on every `values_every`-th eager
+    call; 0 is never.
+    """
+    restore = _Restore()
+    settings.apply(
+        settings.mode if mode is None else _mode(mode, "mode"),
+        settings.values_every if values_every is None else _count(values_every, "values_every"),
+    )
+    return restore

@@ -1,0 +1,1 @@
+"""Entry points for other tools: Keras, Lightning, pytest, imports and the shell."""

@@ -1,0 +1,1 @@
+"""What a contract says. Nothing here knows a tensor."""

@@ -1,0 +1,245 @@
+"""The parser of `dtype[shape] clauses | ...`."""
+
+from __future__ import annotations
+
+import functools
+
+from tensor_contracts.spec import devices, dtypes
+from tensor_contracts.spec.devices import NamedDevice
+from tensor_contracts.spec.dtypes import DTypes
+from tensor_contracts.spec.errors import SpecError, did_you_mean
+from tensor_contracts.spec.expressions import ExpressionParser
+from tensor_contracts.spec.nodes import ANYTHING, NOTHING, Axis, Node, TensorSpec, either
+from tensor_contracts.spec.sizes import Read, Size
+from tensor_contracts.spec.values import Clause, Interval
+
+MAX_RANK = 64
+_CONTINUES_AN_AXIS = frozenset(("+", "-", "*", "//", "%", "**", "/", "(", ".", "="))
+
+
+@functools.lru_cache(maxsize=4096)
+def parse(text: str) -> Node:
+    """The spec that `text` spells."""
+    return _Parser(text).spec()
+
+
+def parse_device(text: str) -> NamedDevice | Read:
+    """A device on its own, with or without its `@`."""
+    parser = _Parser(text)
+    parser.accept("@")
+    device = parser.device()
+    parser.finish()
+    return device
+
+
+class _Parser(ExpressionParser):
+    def spec(self) -> Node:
+        options = [self._option()]
+        while self.accept("|"):
+            options.append(self._option())
+        self.finish("finite", "in", "sums")
+        return options[0] if len(options) == 1 else either(*options)
+
+    def _option(self) -> Node:
+        if self.following() in ("", "|") and self.token.lower() in ("none", "..."):
+            return ANYTHING if self.take() == "..." else NOTHING
+        first = self.index
+        allowed, framework = (None, None) if self.token == "[" else self._dtypes()
+        axes, many_at = self._shape()
+        device = None
+        clauses = []
+        while self.token not in ("", "|"):
+            if self.token == "@":
+                if device is not None:
+                    raise self.error("A tensor has one device.")
+                self.take()
+                device = self.device()
+            elif self.accept("finite"):
+                clauses.append(Clause("finite"))
+            elif self.accept("in"):
+                clauses.append(self._within())
+            elif self.accept("sums") or self.accept("sum"):
+                clauses.append(self._sums(axes, many_at))
+            elif not (self.accept(",") or self.accept("and") or self.accept(";")):
+                self._refuse_bare_device()
+                break
+        text = self.text_from(first)
+        return TensorSpec(axes, allowed, framework, device, tuple(clauses), many_at, text)
+
+    def _refuse_bare_device(self) -> None:
+        if self.token.lower() in devices.KINDS:
+            raise self.error(f"A device follows @. Did you mean @{self.token.lower()}?")
+
+    def _dtypes(self) -> tuple[DTypes | None, str | None]:
+        names: frozenset[str] = frozenset()
+        like = []
+        framework, any_dtype = None, False
+        while True:
+            at = self.index
+            if not self.token.isidentifier():
+                raise self._no_brackets()
+            path = self.path("dtype")
+            words = [path.root, *(str(key) for _, key in path.steps)]
+            if len(words) > 1 and words[-1].lower() == "dtype":
+                like.append(path._replace(steps=path.steps[:-1]))
+            else:
+                framework = self._framework(words[:-1], framework, at)
+                word = words[-1].lower()
+                if word == "any":
+                    any_dtype = True
+                else:
+                    names |= self._dtype(word, framework)
+            if not self.accept("|"):
+                return None if any_dtype else DTypes(names, tuple(like)), framework
+
+    def _framework(self, prefix: list[str], earlier: str | None, at: int) -> str | None:
+        if not prefix:
+            return earlier
+        spelled = ".".join(prefix).lower().replace("jax.numpy", "jnp")
+        framework = dtypes.FRAMEWORKS.get(spelled)
+        if framework is None:
+            near = did_you_mean(spelled, dtypes.FRAMEWORKS)
+            raise self.error(f"Unknown framework {spelled!r}.{near}", at)
+        if earlier not in (None, framework):
+            raise self.error("Give each framework its own shape: np.int8[b] | tf.int8[b].", at)
+        return framework
+
+    def _dtype(self, word: str, framework: str | None) -> frozenset[str]:
+        names, at = dtypes.dtypes_named(word, framework), self.index - 1
+        if names is not None:
+            return names
+        if word in dtypes.AMBIGUOUS:
+            raise self.error(f"{word} is ambiguous: write {dtypes.AMBIGUOUS[word]}.", at)
+        if "[" not in self.text:
+            raise self._no_brackets(at)
+        near = did_you_mean(word, dtypes.SPELLINGS) or " Leave the dtype out to allow any."
+        raise self.error(f"Unknown dtype {word[:30]!r}.{near}", at)
+
+    def _no_brackets(self, at: int | None = None) -> SpecError:
+        if "[" in self.text:
+            return self.error("Expected a dtype, or [ to open the shape.", at)
+        dtype, shape = self.text_from(0) if at is None else "", self.text.strip()
+        shape = " ".join(shape[len(dtype) :].strip(" ()").split()) or "..."
+        near = f" Did you mean {dtype}[{shape}]?" if len(self.text) < 60 else ""
+        return self.error(f"Expected [: a shape stands in square brackets.{near}", at)
+
+    def _shape(self) -> tuple[tuple[Axis, ...], int | None]:
+        if self.token != "[":
+            raise self._no_brackets()
+        self.take()
+        axes: list[Axis] = []
+        many_at = None
+        while self.token != "]":
+            if not self.token:
+                raise self.error("Expected ] to close the shape.")
+            at, axis = self.index, self._axis()
+            if axis.many:
+                if many_at is not None:
+                    raise self.error("A shape has one ... or *name at most.", at)
+                many_at = len(axes)
+            axes.append(axis)
+            if len(axes) - (many_at is not None) > MAX_RANK:
+                raise self.error(f"A shape has at most {MAX_RANK} axes.", at)
+            if self.token == ",":
+                self.take()
+        self.take()
+        return tuple(axes), many_at
+
+    def _axis(self) -> Axis:
+        if self.token.isidentifier():
+            following = self.following()
+            if following == "=":  # a label, as in rows=3
+                self.move_to(self.index + 2)
+            elif following not in _CONTINUES_AN_AXIS and self.token.lower() not in ("_", "none"):
+                return Axis(self.take())
+        if self.accept("..."):
+            return Axis(None, many=True)
+        marks = ""
+        while self.token in ("*", "#") and self.token not in marks:
+            marks += self.take()
+        many, at = "*" in marks, self.index
+        if self.token.lower() in ("_", "none"):
+            self.take()
+            return Axis(None, many)
+        if self.token == "-":
+            if self.following() != "1":
+                raise self.error("A size is not negative. To subtract, write a-b or a - b.")
+            self.move_to(at + 2)
+            return Axis(None, many)
+        size = self.size(spaced=True)
+        if many and isinstance(size, Read):
+            size = size._replace(use="sizes")
+        elif many and not isinstance(size, str):
+            raise self.error("A * that starts an axis takes a name. To multiply, write a*b.", at)
+        return Axis(size, many, "#" in marks)
+
+    def device(self) -> NamedDevice | Read:
+        if not self.token.isidentifier():
+            raise self.error(f"Expected an argument, or a device: {', '.join(devices.KINDS)}.")
+        if self.token.lower() not in devices.KINDS or self.following() == ".":
+            read = self.path("device")
+            if self.token == ":":
+                near = did_you_mean(read.root, devices.KINDS)
+                raise self.error(f"Unknown device {read.root!r}.{near}", self.index - 1)
+            return read
+        kind = self.take().lower()
+        if not self.accept(":"):
+            return NamedDevice(kind)
+        if self.token == "-":
+            raise self.error("Expected the device's number.")
+        return NamedDevice(kind, self.whole_number("the device's number"))
+
+    def _within(self) -> Clause:
+        intervals = [self._interval()]
+        while self.accept("or"):
+            self.accept("in")
+            intervals.append(self._interval())
+        return Clause("in", tuple(intervals))
+
+    def _interval(self) -> Interval:
+        at = self.index
+        if self.token not in ("[", "("):
+            if self.token == "{" and self.following()[:1].isdigit():
+                raise self.error("Single values are listed with or, as in: in 0 or 1.")
+            point = self.size(numbers=True)
+            return Interval(point, False, point, False)
+        opening = self.take()
+        low = self.size(numbers=True)
+        if not (self.accept(",") or self.accept(";")):
+            self.move_to(at + 1)
+            low = self.size(numbers=True, spaced=True)
+            if opening == "(" and self.token == ")":
+                self.move_to(at)
+                point = self.size(numbers=True)
+                return Interval(point, False, point, False)
+        if self.token in ("]", ")"):
+            raise self.error("An interval has two bounds, as in [0, 1].")
+        high = self.size(numbers=True)
+        if self.token not in ("]", ")"):
+            raise self.error("Expected ] or ) to close the interval.")
+        interval = Interval(low, opening == "(", high, self.take() == ")")
+        if isinstance(low, (int, float)) and isinstance(high, (int, float)):
+            is_open = interval.low_open or interval.high_open
+            if low > high or (low == high and is_open):
+                raise self.error(f"No value lies in {interval}.", at)
+        return interval
+
+    def _sums(self, axes: tuple[Axis, ...], many_at: int | None) -> Clause:
+        self.expect("to", "as in: sums to 1 over -1")
+        total: Size = self.size(numbers=True)
+        self.expect("over", "as in: sums to 1 over -1")
+        at = self.index
+        if not (self.token.isidentifier() or self.token == "?"):
+            axis = self.whole_number("the name or number of an axis")
+            if many_at is None and not -len(axes) <= axis < len(axes):
+                raise self.error(f"A shape of rank {len(axes)} has no axis {axis}.", at)
+            return Clause("sums", total=total, axis=axis)
+        name = "?" * self.accept("?") + self.take()
+        found = [i for i, axis in enumerate(axes) if axis.size == name and not axis.many]
+        if len(found) > 1:
+            raise self.error(f"Several axes are named {name}. Give the axis's number.", at)
+        if not found:
+            near = did_you_mean(name, [a.size for a in axes if isinstance(a.size, str)])
+            raise self.error(f"No single axis of this shape is named {name}.{near}", at)
+        from_end = many_at is not None and found[0] > many_at
+        return Clause("sums", total=total, axis=found[0] - len(axes) * from_end)

@@ -1,0 +1,162 @@
+"""`Spec` and `Each`, and the plain form that every spec is kept in.
+
+A spec's written form is a string, or a tuple that opens with a tag:
+
+    ("items", a, b)   ("fields", (key, a), ...)   ("each", a, length)   ("either", a, b)
+    ("both", a, b)    ("own", a)                  ("instance", cls)
+
+It is hashable, it pickles, and `torch.compile` takes it as a constant.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias
+
+from tensor_contracts.spec import nodes
+from tensor_contracts.spec.errors import SpecError
+from tensor_contracts.spec.expressions import MAX_NESTING, parse_size
+from tensor_contracts.spec.nodes import Node
+from tensor_contracts.spec.parser import parse
+
+Written: TypeAlias = str | tuple[Any, ...]
+SpecLike: TypeAlias = "str | Spec | Sequence[Any] | Mapping[Any, Any] | EllipsisType | None"
+
+
+class Spec:
+    """A spec parsed once, for reuse and for annotations. `Spec(a) | b | None` is any one of them."""
+
+    __module__ = "tensor_contracts"
+
+    def __init__(self, spec: SpecLike) -> None:
+        self._written = written(spec)
+        _validate(self._written)
+
+    def __or__(self, other: SpecLike) -> Spec:
+        return spec_of(any_of(self._written, written(other)))
+
+    def __ror__(self, other: SpecLike) -> Spec:
+        return spec_of(any_of(written(other), self._written))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and node_of(self._written) == node_of(other._written)
+
+    def __hash__(self) -> int:
+        return hash(node_of(self._written))
+
+    def __repr__(self) -> str:
+        return _as_spec(self._written)
+
+
+class Each(Spec):
+    """Every element of a sequence, or value of a mapping. `length` is a size, such as `"n"`."""
+
+    __module__ = "tensor_contracts"
+
+    def __init__(self, spec: SpecLike, length: str | int | None = None) -> None:
+        if length is not None and type(length) not in (str, int):
+            raise SpecError(f"The length of an Each is a size, such as 3 or 'n', not {length!r}.")
+        self._written = ("each", written(spec, 1), length)
+        _validate(self._written)
+
+
+def written(spec: object, depth: int = 0) -> Written:
+    """The written form of anything that stands for a spec. `torch.compile` traces this."""
+    if isinstance(spec, str):
+        return spec
+    if isinstance(spec, Spec):
+        return spec._written
+    if spec is None:
+        return "None"
+    if spec is ...:
+        return "..."
+    if depth >= MAX_NESTING:
+        raise _too_deep()
+    if isinstance(spec, (tuple, list)):
+        return ("items", *[written(item, depth + 1) for item in spec])
+    if isinstance(spec, Mapping):
+        return ("fields", *[(key, written(item, depth + 1)) for key, item in spec.items()])
+    raise SpecError(
+        "A spec is a string such as 'float[b c]', a tuple, list or dict of specs, tc.Each, "
+        f"tc.Spec, None or ..., not {type(spec).__name__}."
+    )
+
+
+def spec_of(form: Written) -> Spec:
+    """The `Spec` with that written form."""
+    spec = Spec("...")
+    spec._written = form
+    _validate(form)
+    return spec
+
+
+def any_of(*forms: Written) -> Written:
+    """The written form that takes any one of `forms`."""
+    options: list[Written] = []
+    for form in forms:
+        options += form[1:] if not isinstance(form, str) and form[0] == "either" else [form]
+    return options[0] if len(options) == 1 else ("either", *options)
+
+
+def node_of(form: Written) -> Node:
+    """The parsed tree of a written form."""
+    return parse(form) if isinstance(form, str) else _structure(form, 0)
+
+
+def _validate(form: Written) -> bool:
+    return node_of(form) is not None
+
+
+# A Spec made in compiled code is then parsed as ordinary Python, not traced.
+_validate._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _too_deep() -> SpecError:
+    return SpecError(f"A spec is nested at most {MAX_NESTING} deep.")
+
+
+@functools.lru_cache(maxsize=1024)
+def _structure(form: Written, depth: int) -> Node:
+    if isinstance(form, str):
+        return parse(form)
+    tag, *parts = form
+    if tag in ("items", "fields", "each"):
+        depth += 1
+    if depth > MAX_NESTING:
+        raise _too_deep()
+    if tag == "instance":
+        return nodes.Instance(parts[0])
+    if tag == "fields":
+        return nodes.Fields(tuple((key, _structure(part, depth)) for key, part in parts))
+    if tag == "each":
+        free = str(parts[1]).strip().lower() in ("none", "_", "-1")
+        return nodes.Every(_structure(parts[0], depth), None if free else parse_size(str(parts[1])))
+    inner = tuple(_structure(part, depth) for part in parts)
+    if tag == "either":
+        return nodes.either(*inner)
+    if tag == "own":
+        return nodes.Own(inner[0])
+    return nodes.Items(inner) if tag == "items" else nodes.Both(inner)
+
+
+def _as_spec(form: Written) -> str:
+    is_spec = not isinstance(form, str) and form[0] in ("each", "either")
+    return _as_code(form) if is_spec else f"tc.Spec({_as_code(form)})"
+
+
+def _as_code(form: Written) -> str:
+    if isinstance(form, str):
+        return form if form in ("None", "...") else repr(form)
+    tag, *parts = form
+    if tag == "items":
+        return f"({', '.join(map(_as_code, parts))}{',' * (len(parts) == 1)})"
+    if tag == "fields":
+        return "{" + ", ".join(f"{key!r}: {_as_code(part)}" for key, part in parts) + "}"
+    if tag == "each":
+        length = "" if parts[1] is None else f", length={parts[1]!r}"
+        return f"tc.Each({_as_code(parts[0])}{length})"
+    if tag == "either":
+        return " | ".join([_as_spec(parts[0]), *map(_as_code, parts[1:])])
+    return repr(nodes.show(node_of(form)))  # only annotations make the other forms

@@ -1,0 +1,1 @@
+"""Checks on a model as a whole: while it trains, and before."""
