@@ -44,6 +44,7 @@ class Deferred(NamedTuple):
     condition: Unknown
     message: tuple[Any, ...]  # text and sizes, to be printed in turn
     fatal: bool  # False to log and go on
+    report: Callable[[str], None]  # raises or warns, for a graph that can call back into Python
 
 
 class FastAccess(NamedTuple):
@@ -99,7 +100,7 @@ class Backend:
         return Unknown(self, "size", value)
 
     def values_are(self, facts: Facts) -> str:
-        """"here" to be read, "later" in the graph, or "absent". May raise `Unchecked`."""
+        """One of "here" to be read, "later" in the graph and "absent". May raise `Unchecked`."""
         return "here"
 
     def screen(self, tests: Sequence[tuple[Any, ValueTest]]) -> bool:
@@ -116,6 +117,10 @@ class Backend:
 
     def show_size(self, size: Unknown) -> str:
         return "?"
+
+    def native_size(self, size: Unknown) -> Any:
+        """`size` as the framework's own code would hold it."""
+        return None
 
     def defer(self, checks: Sequence[Deferred], unchecked: Callable[[Deferred, str], None]) -> Any:
         """Put `checks` into the graph, and give the gate that later operations must wait for."""
@@ -139,6 +144,11 @@ class Backend:
         """A compiled function of this framework with `wrap` applied inside it, else `None`."""
         return None
 
-    def adopt(self, instance: Any, methods: tuple[str, ...]) -> dict[str, Callable[..., Any]]:
-        """Further methods that a module needs once `methods` are set on the instance."""
+    def adopt(
+        self, instance: Any, methods: tuple[str, ...], dropped: Callable[[str], None]
+    ) -> dict[str, Callable[..., Any]]:
+        """Further methods that a module needs once `methods` are set on the instance.
+
+        They call `dropped`, with the reason, where the framework goes on without the contract.
+        """
         return {}

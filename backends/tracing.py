@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
@@ -45,4 +46,21 @@ def shield() -> None:
             private.never_compile(_unshielded.pop())
 
 
+def run_uncompiled(code: CodeType) -> None:
+    """Have Dynamo run `code` as it is, and still compile what it calls."""
+    if "torch" in sys.modules:
+        from tensor_contracts.backends.torch import private
+
+        private.never_compile(code, nor_callees=False)
+
+
 machinery(compiling)
+
+
+class _Outbox(threading.local):
+    """While the matcher runs inside a Dynamo trace, the checks that traced code is to add."""
+
+    checks: list[Any] | None = None
+
+
+outbox = _Outbox()

@@ -3,6 +3,10 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tensor_contracts.data.audit import audit as audit
+    from tensor_contracts.data.collate import collate as collate
+    from tensor_contracts.data.dataset import dataset as dataset
+    from tensor_contracts.data.sampler import BucketSampler as BucketSampler
     from tensor_contracts.enforce.check import Dims as Dims
     from tensor_contracts.enforce.check import check as check
     from tensor_contracts.enforce.decorator import contract as contract
@@ -11,9 +15,12 @@ if TYPE_CHECKING:
     from tensor_contracts.enforce.errors import UncheckedWarning as UncheckedWarning
     from tensor_contracts.enforce.errors import Violation as Violation
     from tensor_contracts.enforce.settings import configure as configure
+    from tensor_contracts.integrations.import_hook import install_import_hook as install_import_hook
     from tensor_contracts.spec.errors import SpecError as SpecError
     from tensor_contracts.spec.structures import Each as Each
     from tensor_contracts.spec.structures import Spec as Spec
+    from tensor_contracts.training.verify import verify as verify
+    from tensor_contracts.training.watch import watch as watch
 else:
     # Each name loads on first use: pytest imports this package in every run, for its plugin.
     _HOMES = {
@@ -28,6 +35,13 @@ else:
         "check": "enforce.check",
         "configure": "enforce.settings",
         "contract": "enforce.decorator",
+        "BucketSampler": "data.sampler",
+        "audit": "data.audit",
+        "collate": "data.collate",
+        "dataset": "data.dataset",
+        "watch": "training.watch",
+        "verify": "training.verify",
+        "install_import_hook": "integrations.import_hook",
     }
     __all__ = sorted(_HOMES)
 

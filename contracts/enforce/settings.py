@@ -11,19 +11,24 @@ _VALUES_VARIABLE = "TENSOR_CONTRACTS_VALUES_EVERY"
 
 
 class Settings:
-    """The settings of this process. `off` repeats the mode, as one cheap read for the fast path."""
+    """The settings of this process."""
 
     def __init__(self) -> None:
-        self.mode = _mode(os.environ.get(_MODE_VARIABLE, "").strip() or "raise", _MODE_VARIABLE)
-        self.off = self.mode == "off"
+        mode = os.environ.get(_MODE_VARIABLE, "").strip() or "raise"
         every = os.environ.get(_VALUES_VARIABLE, "").strip() or "1"
-        self.values_every = _count(int(every) if every.isdecimal() else every, _VALUES_VARIABLE)
+        count = _count(int(every) if every.isdecimal() else every, _VALUES_VARIABLE)
+        self._set(_mode(mode, _MODE_VARIABLE), count)
 
     def __reduce__(self) -> str:
         return "settings"
 
+    def _set(self, mode: str, values_every: int) -> None:
+        self.mode, self.values_every = mode, values_every
+        self.off = mode == "off"  # one cheap read for the fast path
+        self.for_graphs = f"{mode} {values_every > 0}"  # all that a compiled graph depends on
+
     def apply(self, mode: str, values_every: int) -> None:
-        self.mode, self.off, self.values_every = mode, mode == "off", values_every
+        self._set(mode, values_every)
         # A spawned loader worker starts afresh, with its parent's environment.
         os.environ.update({_MODE_VARIABLE: mode, _VALUES_VARIABLE: str(values_every)})
 

@@ -1,0 +1,159 @@
+"""The JAX adapter."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tensor_contracts.backends import numpy
+from tensor_contracts.backends.jax import private
+from tensor_contracts.backends.lookup import building_symbolically
+from tensor_contracts.backends.protocol import Backend, Deferred, Device, Facts, FastAccess
+from tensor_contracts.backends.unknown import OPERATORS, Unknown, evaluate
+from tensor_contracts.backends.values import ValueTest, in_ranges, with_bounds
+
+_ARRAY_OPERATORS = {
+    **OPERATORS,
+    "min": jnp.minimum,
+    "max": jnp.maximum,
+    "where": jnp.where,
+    "quotient": lambda a, b: a // jnp.maximum(b, 1),
+}
+_SYMBOL_OPERATORS = {**OPERATORS, "min": jax.core.min_dim, "max": jax.core.max_dim}
+
+
+def _is_sparse(value: Any) -> bool:
+    return hasattr(value, "todense") and hasattr(value, "nse")
+
+
+def _stored(value: Any) -> Any:
+    return value.data if _is_sparse(value) else value
+
+
+def _device(array: Any) -> Device | None:
+    if isinstance(array, jax.core.Tracer):
+        return None
+    first, *others = array.devices()
+    kind = "cuda" if first.platform == "gpu" else first.platform
+    return Device(kind, None if others else first.id)
+
+
+def _holds(value: Any, test: ValueTest) -> Any:
+    x = jax.lax.stop_gradient(value.todense() if _is_sparse(value) else value)
+    if test.kind == "finite":
+        return jnp.isfinite(x).all()
+    if x.dtype.itemsize < 4:
+        x = x.astype(jnp.float32)
+    if test.kind == "sums":
+        return (abs(x.sum(test.axis) - _compute(test.total)) <= test.tolerance).all()
+    as_bound = lambda end: _compute(end) if isinstance(end, Unknown) else x.dtype.type(end)  # noqa: E731
+    return in_ranges(x, with_bounds(test, as_bound).ranges).all()
+
+
+def _compute(size: Any) -> Any:
+    def leaf(one: Unknown) -> Any:
+        if one.op == "holds":
+            return _holds(*one.args)
+        return jnp.asarray(one.args[0] if one.symbol is None else one.symbol)
+
+    return evaluate(size, leaf, _ARRAY_OPERATORS)
+
+
+class Jax(Backend):
+    name = "jax"
+
+    def describe(self, value: Any) -> Facts | None:
+        if not (isinstance(value, jax.Array) or _is_sparse(value)):
+            return None
+        shape = tuple(
+            Unknown(self, "axis", value, axis, symbol=size)
+            if jax.export.is_symbolic_dim(size)
+            else size
+            for axis, size in enumerate(value.shape)
+        )
+        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        dtype = "key" if is_key else numpy.dtype_name(value.dtype)
+        return Facts(value, self, self.name, dtype, shape, _device(_stored(value)))
+
+    def fast_access(self, value: Any) -> FastAccess | None:
+        concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+        return FastAccess("{}.aval.shape", "{}.aval.dtype") if concrete else None
+
+    def size_of(self, value: Any) -> Any:
+        if jax.export.is_symbolic_dim(value):
+            return Unknown(self, "size", value, symbol=value)
+        return super().size_of(value)
+
+    def values_are(self, facts: Facts) -> str:
+        return "later" if isinstance(_stored(facts.value), jax.core.Tracer) else "here"
+
+    def screen(self, tests: Sequence[tuple[Any, ValueTest]]) -> bool:
+        flags = []
+        for value, test in tests:
+            if _device(_stored(value)) == ("cpu", 0):
+                if not numpy.passes(self.to_numpy(value), test):
+                    return False
+            else:
+                with jax.ensure_compile_time_eval():
+                    flags.append(_holds(value, test))
+        return not flags or all(jax.device_get(flags))
+
+    def to_numpy(self, value: Any, dense: bool = False) -> Any:
+        if _is_sparse(value):
+            with jax.ensure_compile_time_eval():
+                value = value.todense()
+        return numpy.native(np.asarray(value))
+
+    def decide(self, condition: Unknown) -> bool | None:
+        if building_symbolically():
+            return True  # Keras gives every open size the same symbol
+        if condition.op in ("and", "or", "where") or any(
+            leaf.symbol is None for leaf in condition.leaves()
+        ):
+            return None
+        try:
+            a, b = (evaluate(x, lambda one: one.symbol, _SYMBOL_OPERATORS) for x in condition.args)
+            if condition.op not in ("==", "!="):
+                return bool(OPERATORS[condition.op](a, b))
+            # On symbols, a == b is false when it is merely unproven.
+            return (condition.op == "==") == bool(a == b or (a >= b and a <= b))
+        except jax.errors.InconclusiveDimensionOperation:
+            return None
+
+    def show_size(self, size: Unknown) -> str:
+        return "?" if size.symbol is None else str(size.symbol)
+
+    def native_size(self, size: Unknown) -> Any:
+        if any(leaf.symbol is None for leaf in size.leaves()):
+            return _compute(size)
+        return evaluate(size, lambda leaf: leaf.symbol, _SYMBOL_OPERATORS)
+
+    def defer(self, checks: Sequence[Deferred], unchecked: Callable[[Deferred, str], None]) -> Any:
+        for check in checks:
+            truth = jnp.asarray(_compute(check.condition))
+            if any(leaf.symbol is None for leaf in check.condition.leaves()):
+                text = "".join(self._text(part) for part in check.message)
+                dropped = functools.partial(unchecked, check, "jax.export cannot keep a callback")
+                private.assert_values(truth, functools.partial(check.report, text), dropped)
+            elif check.fatal:
+                sizes = [part for part in check.message if isinstance(part, Unknown)]
+                template = "".join(
+                    f"{{{sizes.index(part)}}}"
+                    if isinstance(part, Unknown)
+                    else str(part).replace("{", "(").replace("}", ")")
+                    for part in check.message
+                )
+                private.assert_sizes(truth, template, [_compute(size) for size in sizes])
+            else:
+                unchecked(check, "an exported function cannot log, and the mode is 'warn'")
+
+    def _text(self, part: Any) -> str:
+        return self.show_size(part) if isinstance(part, Unknown) else str(part)
+
+
+backend = Jax()

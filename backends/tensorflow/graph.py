@@ -1,0 +1,261 @@
+"""Checks that go into a TensorFlow graph.
+
+An `Assert` reports in a plain graph, but XLA drops it. XLA must know every shape, though, so
+each `Assert` on sizes waits for a probe: an empty tensor whose shape is wrong if the sizes are.
+Outside XLA the probe is optimised away.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tensor_contracts.backends.protocol import Deferred
+from tensor_contracts.backends.tensorflow import private
+from tensor_contracts.backends.unknown import ABSENT, LEAVES, VECTOR_LENGTH, Unknown
+from tensor_contracts.backends.values import ValueTest, in_ranges, with_bounds
+
+_ARITHMETIC = {
+    "+": tf.add,
+    "-": tf.subtract,
+    "*": tf.multiply,
+    "min": tf.minimum,
+    "max": tf.maximum,
+    "and": tf.minimum,
+    "or": tf.maximum,
+    "all": tf.reduce_min,
+}
+_DIVISIONS = {"//": tf.math.floordiv, "quotient": tf.math.floordiv, "%": tf.math.floormod}
+_INT32_MAX = 2**31 - 1
+
+
+def defer(checks: Sequence[Deferred], unchecked: Callable[[Deferred, str], None]) -> list[Any]:
+    """Add the checks to the graph: ranks, then sizes, then values. Gives the last ops to wait for."""
+    in_xla = private.in_xla()
+    stages: tuple[list[Deferred], ...] = ([], [], [])
+    for check in checks:
+        leaves = list(check.condition.leaves())
+        if in_xla and not check.fatal:
+            unchecked(check, "XLA cannot log, and the mode is 'warn'")
+        elif in_xla and not _known_to_xla(check.condition):
+            unchecked(check, "XLA drops checks on values. Put the contract above the tf.function")
+        else:
+            only_ranks = all(leaf.op == "rank" for leaf in leaves)
+            stages[0 if only_ranks else 2 if check.condition.reads_values() else 1].append(check)
+    gate: list[Any] = []
+    with tf.name_scope("contract"):
+        builder = _Builder()
+        for stage in filter(None, stages):
+            with tf.control_dependencies(gate):
+                gate = builder.gates(stage)
+    return gate
+
+
+def holds(tensor: Any, test: ValueTest) -> Any:
+    """Whether every element passes, as a tensor."""
+    return _Builder().holds(tensor, test)
+
+
+def size_in_graph(size: Unknown) -> Any:
+    """A size, or a run of sizes, as a tensor."""
+    return _Builder().shown(size)
+
+
+def _known_to_xla(condition: Unknown) -> bool:
+    """Whether the condition rests on shapes alone, so that XLA can tell it as it compiles."""
+    return all(_is_shape(leaf) for leaf in condition.leaves()) and not _needs_floats(condition)
+
+
+def _is_shape(leaf: Unknown) -> bool:
+    if leaf.op == "size":
+        return _computed_from_shapes(leaf.args[0])
+    return leaf.op != "holds" and isinstance(leaf.args[0], (tf.Tensor, tf.Variable))
+
+
+def _computed_from_shapes(tensor: Any, depth: int = 6) -> bool:
+    if not tf.is_symbolic_tensor(tensor) or depth == 0:
+        return False
+    op = tensor.op
+    if op.type in ("Shape", "Size", "Rank", "Const"):
+        return True
+    simple = ("StridedSlice", "Unpack", "Cast", "AddV2", "Sub", "Mul", "FloorDiv", "Identity")
+    return op.type in simple and all(_computed_from_shapes(x, depth - 1) for x in op.inputs)
+
+
+def _needs_floats(size: Any) -> bool:
+    if not isinstance(size, Unknown):
+        return isinstance(size, float) or abs(size) > _INT32_MAX
+    if size.op in LEAVES:
+        return size.op == "size" and bool(size.args[0].dtype.is_floating)
+    return any(map(_needs_floats, size.args))
+
+
+class _Builder:
+    """Turns `Unknown`s into ops, reading each shape once.
+
+    A condition becomes its slack: a number that is 0 or more when it holds. XLA takes a
+    data-dependent size at its upper bound, and only this form then errs on the side of passing.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[Any, ...], Any] = {}
+
+    def gates(self, checks: list[Deferred]) -> list[Any]:
+        on_shapes = [check for check in checks if _known_to_xla(check.condition) and check.fatal]
+        gates = [
+            self._gate(check, self._truth(check.condition))
+            for check in checks
+            if not (_known_to_xla(check.condition) and check.fatal)
+        ]
+        if not on_shapes:
+            return gates
+        pairs = [self._as_equality(check.condition) for check in on_shapes]
+        a, b = (tf.stack(side) for side in zip(*pairs, strict=True))
+        flags = tf.maximum(tf.minimum(a - b, b - a) + 1, 0)  # 1 where the sizes agree
+        for check, flag, truth in zip(
+            on_shapes, tf.unstack(flags), tf.unstack(tf.equal(a, b)), strict=True
+        ):
+            with tf.control_dependencies([self._probe(check, flag)]):
+                gates.append(self._gate(check, truth))
+        return gates
+
+    def _as_equality(self, condition: Unknown) -> tuple[Any, Any]:
+        if condition.op == "==":
+            return self._size(condition.args[0]), self._size(condition.args[1])
+        return tf.minimum(self._size(condition), 0), self._size(0)
+
+    def _probe(self, check: Deferred, flag: Any) -> Any:
+        words, shown = [], []
+        for part in check.message:
+            if isinstance(part, Unknown) and _is_scalar(part) and _known_to_xla(part):
+                size = self._size(part)
+                shown.append(size if part.op in ("axis", "rank") else tf.maximum(size, 0))
+                words.append(f"N{len(shown)}")
+            elif isinstance(part, (str, int)):
+                words.append(str(part))
+        words.append(f" The shape below is 0 {' '.join(f'N{i + 1}' for i in range(len(shown)))} 0")
+        label = re.sub(r"[^A-Za-z0-9.]+", "_", "".join(words))  # all that an op's name may hold
+        empty = tf.fill(tf.stack([self._size(0), *shown, flag]), self._size(0), name=label)
+        return tf.ensure_shape(empty, [0, *[None] * len(shown), 1])
+
+    def _gate(self, check: Deferred, truth: Any) -> Any:
+        data: list[Any] = [""]
+        for part in check.message:
+            if isinstance(part, Unknown):
+                data += [self.shown(part), ""]
+            else:
+                data[-1] += str(part)
+        data = [p.strip() if isinstance(p, str) else p for p in data]
+        data = [p for p in data if not isinstance(p, str) or p not in ("", ".")]
+        if check.fatal:
+            return tf.raw_ops.Assert(condition=truth, data=data, summarize=-1)
+        return tf.cond(truth, tf.no_op, lambda: tf.group(tf.print(*data, summarize=-1)))
+
+    def shown(self, size: Unknown) -> Any:
+        if size.op == "axes":
+            return self._shape(size.args[0])[size.args[1] : size.args[2]]
+        return self._size(size, tf.float64 if _needs_floats(size) else tf.int32)
+
+    def _truth(self, condition: Unknown) -> Any:
+        if condition.op == "holds":
+            return self.holds(*condition.args)
+        return self._size(condition, tf.float64 if _needs_floats(condition) else tf.int32) >= 0
+
+    def _once(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _size(self, size: Any, dtype: Any = tf.int32) -> Any:
+        if not isinstance(size, Unknown):
+            number = int(size) - 1 if isinstance(size, bool) else size
+            return self._once((number, dtype), lambda: tf.constant(number, dtype))
+        if size.op in LEAVES:
+            return self._once((size, dtype), lambda: tf.cast(self._leaf(size), dtype))
+        return self._once((size, dtype), lambda: self._operation(size, dtype))
+
+    def _operation(self, size: Unknown, dtype: Any) -> Any:
+        op, args = size.op, [self._size(arg, dtype) for arg in size.args]
+        if op in _ARITHMETIC:
+            return _ARITHMETIC[op](*args)
+        if op == "vector":
+            return tf.stack([self._size(ABSENT, dtype)] * (VECTOR_LENGTH - len(args)) + args)
+        if op == "where":
+            return tf.where(args[0] >= 0, args[1], args[2])
+        a, b = reversed(args) if op in (">", ">=") else args
+        if op in _DIVISIONS:
+            by_size = isinstance(size.args[1], Unknown)
+            return _DIVISIONS[op](a, tf.maximum(b, self._size(1, dtype)) if by_size else b)
+        if op == "==":
+            return tf.minimum(a - b, b - a)
+        step = self._size(1 if dtype.is_integer else 1e-12, dtype)
+        if op == "!=":
+            return tf.maximum(a - b, b - a) - step
+        return b - a if op in ("<=", ">=") else b - a - step
+
+    def _leaf(self, leaf: Unknown) -> Any:
+        op, (tensor, *where) = leaf.op, leaf.args
+        if op == "holds":
+            return tf.cast(self.holds(tensor, where[0]), tf.int32) - 1
+        if op == "size":
+            return tf.convert_to_tensor(tensor)
+        if isinstance(tensor, tf.RaggedTensor):
+            return tensor.bounding_shape(where[0]) if where[0] else tensor.nrows()
+        shape = self._shape(tensor)
+        if op == "rank":
+            return tf.raw_ops.Size(input=shape)
+        if op == "axes":
+            run = shape[where[0] : where[1]]
+            return tf.concat([tf.fill([VECTOR_LENGTH], ABSENT), run], 0)[-VECTOR_LENGTH:]
+        if leaf.symbol == "ranked":
+            rank = tensor.shape.rank
+            return self._once(("sizes", id(tensor)), lambda: tf.unstack(shape, rank))[where[0]]
+        # Padded, so that a wrong rank reaches its own Assert and no index fails before it.
+        padding = [1] * (abs(where[0]) + 1)
+        return tf.concat([shape, padding] if where[0] >= 0 else [padding, shape], 0)[where[0]]
+
+    def _shape(self, tensor: Any) -> Any:
+        if isinstance(tensor, (tf.SparseTensor, tf.IndexedSlices)):
+            return tf.cast(tensor.dense_shape, tf.int32)
+        # tf.shape would repeat a static shape, true or not.
+        return self._once(("shape", id(tensor)), lambda: tf.raw_ops.Shape(input=tensor))
+
+    def holds(self, tensor: Any, test: ValueTest) -> Any:
+        x = tf.nest.map_structure(tf.stop_gradient, elements(tensor, test), expand_composites=True)
+        if test.kind == "finite":
+            parts = (tf.math.real(x), tf.math.imag(x)) if x.dtype.is_complex else (x,)
+            return tf.reduce_all([tf.reduce_all(tf.math.is_finite(_wide(part))) for part in parts])
+        exact = not any(isinstance(end, Unknown) for one in test.ranges for end in one)
+        x = _wide(x) if exact and test.kind == "in" else tf.cast(x, tf.float64)
+        test = with_bounds(test, lambda bound: self._size(bound, x.dtype))
+        if test.kind == "in":
+            return tf.reduce_all(in_ranges(x, test.ranges))
+        sums = tf.reduce_sum(x, test.axis)
+        sums = sums.flat_values if isinstance(sums, tf.RaggedTensor) else sums
+        return tf.reduce_all(tf.abs(sums - test.total) <= test.tolerance)
+
+
+def _is_scalar(size: Unknown) -> bool:
+    return size.op not in ("axes", "vector") and not any(x.op == "axes" for x in size.leaves())
+
+
+def _wide(x: Any) -> Any:
+    """`x` in a dtype that every comparison has a kernel for."""
+    if x.dtype in (tf.float32, tf.float64, tf.int32, tf.int64, tf.uint8, tf.uint64):
+        return x
+    return tf.cast(x, tf.float32 if x.dtype.is_floating else tf.int64)
+
+
+def elements(tensor: Any, test: ValueTest) -> Any:
+    """A tensor of the same elements. For a sum it keeps its axes, and may be ragged."""
+    if isinstance(tensor, tf.RaggedTensor):
+        return tensor if test.kind == "sums" else tensor.flat_values
+    if not isinstance(tensor, tf.SparseTensor):
+        return tf.convert_to_tensor(tensor)
+    if test.kind == "sums":
+        return tf.sparse.to_dense(tf.sparse.reorder(tensor))
+    gaps = tf.size(tensor.values, tf.int64) < tf.reduce_prod(tensor.dense_shape)
+    return tf.concat([tensor.values, tf.zeros([tf.cast(gaps, tf.int32)], tensor.dtype)], 0)

@@ -1,0 +1,105 @@
+"""Running ordinary Python, on fake tensors, in the middle of a Dynamo trace.
+
+This is how the one matcher serves `torch.compile`: it sees symbolic sizes, its comparisons
+become guards, and nothing of it is left in the graph. All that rests on Dynamo's private
+classes is here. The module loads only once Dynamo has.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensor_contracts.backends import tracing
+from tensor_contracts.backends.private_names import optional
+from tensor_contracts.backends.torch import graph
+from tensor_contracts.backends.torch.adapter import device_anchor, dtype_anchor
+
+comptime = optional("torch._dynamo.comptime:comptime")
+_variables = optional("torch._dynamo:variables")
+_TRANSLATOR = "_i_will_not_complain_if_bc_breaks_InstructionTranslator"
+
+AVAILABLE = bool(
+    comptime and _variables and optional(f"torch._dynamo.comptime:ComptimeContext.{_TRANSLATOR}")
+)
+
+
+def at_trace_time(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, run now. The checks that it defers are added to the graph.
+
+    Tensors, symbolic sizes, constants and tuples of them cross in both directions. Any other
+    object crosses as a handle, and no guard is put on it.
+    """
+    outcome: Any = None
+    comptime(_run)  # replaces `outcome`
+    answer, checks = outcome
+    graph.assert_all(checks)
+    return answer
+
+
+def compute_size(size: Any) -> Any:
+    """In traced code, the size that `graph.recipe` took apart."""
+    return graph.compute(size)
+
+
+def is_plain(value: Any) -> bool:
+    """In traced code, whether `value` can cross as it is."""
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic)):
+        return True
+    return value is None or isinstance(
+        value, (torch.Tensor, int, float, complex, torch.SymInt, torch.dtype, torch.device)
+    )
+
+
+def anchor(value: Any, use: str) -> Any:
+    """In traced code, the tensor that stands for a module's "dtype" or "device"."""
+    if not isinstance(value, torch.nn.Module):
+        return value
+    return dtype_anchor(value) if use == "dtype" else device_anchor(value)
+
+
+def _run(context: Any) -> None:
+    translator = getattr(context, _TRANSLATOR)()
+    # What has crossed in this trace, so that a tensor in an answer finds its variable again.
+    crossed = translator.output.__dict__.setdefault("_tensor_contracts_crossed", {})
+    scope = translator.symbolic_locals
+    function, args = (_to_python(scope[name], crossed) for name in ("function", "args"))
+    outer, tracing.outbox.checks = tracing.outbox.checks, []
+    try:
+        scope["outcome"] = _to_variable((function(*args), tracing.outbox.checks), crossed)
+    finally:
+        tracing.outbox.checks = outer
+
+
+def _to_python(variable: Any, crossed: dict[int, Any]) -> Any:
+    variable = variable.realize()
+    if isinstance(variable, (_variables.TupleVariable, _variables.ListVariable)):
+        return tuple(_to_python(item, crossed) for item in variable.items)
+    if isinstance(variable, _variables.UserFunctionVariable):
+        return variable.get_function()
+    if isinstance(variable, _variables.UserDefinedObjectVariable):
+        return variable.value
+    if isinstance(variable, _variables.SymNodeVariable):
+        value = variable.sym_num
+    elif isinstance(variable, _variables.TensorVariable):
+        value = variable.as_proxy().node.meta["example_value"]
+        if isinstance(variable, _variables.NumpyNdarrayVariable):
+            value._traced_numpy = True
+    else:
+        return variable.as_python_constant()
+    crossed[id(value)] = value, variable
+    return value
+
+
+def _to_variable(value: Any, crossed: dict[int, Any]) -> Any:
+    if isinstance(value, (tuple, list)):
+        return _variables.TupleVariable([_to_variable(item, crossed) for item in value])
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return _variables.ConstantVariable.create(value)
+    if id(value) in crossed:
+        return crossed[id(value)][1]
+    return _variables.UserDefinedObjectVariable(value)

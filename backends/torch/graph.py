@@ -1,0 +1,91 @@
+"""Checks that go into a compiled or exported graph.
+
+Dynamo traces `assert_all`, so it takes conditions as plain nested tuples, here called recipes.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tensor_contracts.backends.protocol import Deferred
+from tensor_contracts.backends.unknown import OPERATORS, Unknown
+from tensor_contracts.backends.values import ValueTest, in_ranges, with_bounds
+
+SYMBOLIC_OPERATORS = {
+    **OPERATORS,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "quotient": lambda a, b: a // torch.sym_max(b, 1),
+    "where": lambda condition, a, b: torch.sym_ite(condition, a, b),
+}
+
+
+def recipes(checks: Sequence[Deferred]) -> tuple[tuple[Any, str], ...]:
+    """A recipe and a message for each check. Sizes in a message would recompile for every size."""
+    texts = ("".join(p if isinstance(p, str) else _known(p) for p in c.message) for c in checks)
+    # Inductor pastes the message into C++ and Triton source.
+    safe = (re.sub(r"[^A-Za-z0-9_ .,:;()\[\]<>=+*#@|-]", "", text) for text in texts)
+    return tuple(zip((recipe(check.condition) for check in checks), safe, strict=True))
+
+
+def _known(size: Any) -> str:
+    return "(data-dependent)" if isinstance(size, Unknown) else str(size)
+
+
+def recipe(size: Any) -> Any:
+    """An `Unknown` as nested tuples."""
+    if not isinstance(size, Unknown):
+        return size
+    if size.op == "holds":
+        return ("holds", size.args[0], tuple(with_bounds(size.args[1], recipe)))
+    return (size.op, *map(recipe, size.args))
+
+
+def compute(made: Any) -> Any:
+    """The value of a recipe, from operations that the graph records."""
+    if not isinstance(made, tuple):
+        return made
+    op = made[0]
+    if op == "axis":
+        return made[1].shape[made[2]]
+    if op == "size":
+        return made[1]
+    if op == "holds":
+        kind, ranges, total, axis, tolerance = made[2]
+        ranges = tuple([(compute(low), a, compute(high), b) for low, a, high, b in ranges])
+        test = ValueTest(kind, ranges, compute(total), axis, tolerance)
+        return holds(torch.as_tensor(made[1]).detach(), test)
+    args = [compute(arg) for arg in made[1:]]
+    if any(isinstance(arg, torch.Tensor) for arg in args) and op in ("and", "or", "where"):
+        args = [a if isinstance(a, torch.Tensor) else torch.scalar_tensor(a).long() for a in args]
+        if op == "where":
+            return torch.where(args[0].bool(), args[1], args[2])
+        return args[0].bool() & args[1].bool() if op == "and" else args[0].bool() | args[1].bool()
+    return SYMBOLIC_OPERATORS[op](*args)
+
+
+def holds(tensor: torch.Tensor, test: ValueTest) -> torch.Tensor:
+    """Whether every element passes, as a tensor."""
+    if tensor.is_floating_point():
+        tensor = tensor.float() if tensor.element_size() < 4 else tensor
+    elif not tensor.is_complex():
+        tensor = tensor.double() if tensor.dtype == torch.uint64 else tensor.long()
+    if test.kind == "finite":
+        return tensor.isfinite().all()
+    if test.kind == "sums":
+        return ((tensor.sum(test.axis) - test.total).abs() <= test.tolerance).all()
+    passing: torch.Tensor = in_ranges(tensor, test.ranges)
+    return passing.all()
+
+
+def assert_all(checks: Sequence[tuple[Any, str]]) -> None:
+    for made, message in checks:
+        condition = compute(made)
+        if isinstance(condition, torch.Tensor):
+            torch._assert_async(condition, message)
+        else:
+            torch.ops.aten._assert_scalar.default(condition, message)

@@ -1,0 +1,139 @@
+"""PyTorch's undocumented behaviour, outside Dynamo. `tests/backends/test_private.py` pins it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from tensor_contracts.backends.private_names import optional, required
+
+jit_tracing: Callable[[], bool] = optional("torch._C:_is_tracing", torch.jit.is_tracing)
+is_wrapped: Callable[[torch.Tensor], bool] = optional(
+    "torch._C._functorch:is_functorch_wrapped_tensor", lambda tensor: False
+)
+dispatch_modes: Callable[[], int] = optional("torch._C:_len_torch_dispatch_stack", lambda: 0)
+_SYMBOLIC = tuple(
+    filter(
+        None,
+        (
+            optional("torch._subclasses.fake_tensor:FakeTensor"),
+            optional("torch._subclasses.functional_tensor:FunctionalTensor"),
+        ),
+    )
+)
+_KERAS_FILLS = (83, 89)
+
+
+def never_compile(code: CodeType, nor_callees: bool = True) -> None:
+    """Stop Dynamo from taking up frames of `code`, and perhaps those of all that they call."""
+    frames = optional("torch._C._dynamo:eval_frame")
+    if frames is not None and hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        callees = skip if nor_callees else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, callees))
+
+
+def beneath_transforms(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """The tensor that `vmap` and `grad` have wrapped, with any mapped axes first, and if any."""
+    mapped = False
+    while is_wrapped(tensor):
+        functorch = required("torch._C:_functorch")
+        axis = functorch.maybe_get_bdim(tensor) if functorch.is_batchedtensor(tensor) else None
+        tensor = functorch.get_unwrapped(tensor)
+        if axis is not None:
+            mapped = True
+            if axis != 0 and not is_symbolic(tensor):
+                tensor = tensor.movedim(axis, 0)
+    return tensor, mapped
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """A context in which `grad` does not wrap what is computed."""
+    context: AbstractContextManager[Any] = required("torch._C:_DisableFuncTorch")()
+    return context
+
+
+def is_symbolic(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` stands for one that a graph will compute."""
+    if type(tensor) is torch.Tensor:
+        return False
+    if isinstance(tensor, _SYMBOLIC):
+        return True
+    if is_wrapped(tensor):
+        return is_symbolic(beneath_transforms(tensor)[0])
+    parts = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return any(isinstance(getattr(tensor, part), _SYMBOLIC) for part in parts)
+
+
+def recording_operations() -> bool:
+    """Whether `make_fx` is recording, which it can do on real tensors."""
+    if not dispatch_modes():
+        return False
+    return required("torch.fx.experimental.proxy_tensor:get_proxy_mode")() is not None
+
+
+def is_ragged(size: torch.SymInt) -> bool:
+    return bool(size.node.is_nested_int())
+
+
+def decide(condition: torch.SymBool) -> bool | None:
+    """The truth of `condition`, under a guard; `None` if it depends on the data."""
+    guard_or_false = optional("torch.fx.experimental.symbolic_shapes:guard_or_false")
+    if guard_or_false is None:
+        try:
+            return bool(condition)
+        except required("torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode"):
+            return None
+    if guard_or_false(condition):
+        return True
+    return False if guard_or_false(torch.sym_not(condition)) else None
+
+
+def example_of(size: torch.SymInt) -> Any:
+    """The size in the inputs being traced, if there is one."""
+    return size if isinstance(size, int) else getattr(size.node, "hint", None)
+
+
+def first_parameter(module: Any, floating: bool = False) -> torch.Tensor | None:
+    """As `next(module.parameters())`, in a tenth of the time, and on a `DataParallel` replica."""
+    own = module._parameters
+    if not own and module.__dict__.get("_is_replica"):
+        own = module._former_parameters
+    for name in own:
+        parameter: torch.Tensor | None = own[name]
+        if parameter is not None and (not floating or parameter.is_floating_point()):
+            return parameter
+    children = module._modules
+    for name in children:
+        child = children[name]
+        if child is not None:
+            parameter = first_parameter(child, floating)
+            if parameter is not None:
+                return parameter
+    return None
+
+
+def is_offloaded(module: torch.nn.Module) -> bool:
+    """Whether Accelerate keeps weights of `module` on `meta` until their layer runs."""
+    return any(hasattr(part, "_hf_hook") for part in module.modules())
+
+
+def keras_placeholders(shape: tuple[Any, ...]) -> list[bool]:
+    """Which sizes may come from the numbers that Keras puts for `None` while it builds."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "compute_output_spec" and "symbolic_call" in frame.f_locals:
+            tree = sys.modules["keras"].tree
+            inputs = tree.flatten((frame.f_locals["args"], frame.f_locals["kwargs"]))
+            if all(None not in tuple(getattr(x, "shape", ()))[1:] for x in inputs):
+                return [
+                    i == 0 or any(size % fill == 0 for fill in _KERAS_FILLS)
+                    for i, size in enumerate(shape)
+                ]
+        frame = frame.f_back
+    return [True] * len(shape)

@@ -1,0 +1,117 @@
+"""`tc.check` and `Dims`: checks inside a body or a training loop."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import CodeType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tensor_contracts.backends import tracing
+from tensor_contracts.backends.lookup import backend_of
+from tensor_contracts.backends.tracing import machinery
+from tensor_contracts.enforce import frames
+from tensor_contracts.enforce.checker import Checker, checker_for, native
+from tensor_contracts.enforce.errors import ContractError
+from tensor_contracts.enforce.places import show_sizes
+from tensor_contracts.enforce.schedule import Schedule
+from tensor_contracts.enforce.settings import settings
+from tensor_contracts.spec.errors import did_you_mean
+from tensor_contracts.spec.structures import written
+
+if TYPE_CHECKING:
+    from tensor_contracts.spec.structures import SpecLike
+
+T = TypeVar("T")
+
+
+@machinery
+def check(value: T, spec: SpecLike, /, *, name: str | None = None, **sizes: Any) -> T:
+    """Hold `value` to `spec`, with these sizes bound, and give it back.
+
+    In a TensorFlow graph, go on with the value returned: it has the declared static shape.
+    """
+    if tracing.compiling():
+        from tensor_contracts.enforce import traced
+
+        traced.check(value, written(spec), name or "value", sizes, False)
+        return value
+    checker = checker_for(spec if type(spec) is str else written(spec), (*sizes,), False)
+    if settings.off and backend_of(value).name in ("numpy", "torch", "jax"):
+        return value
+    schedule = _schedule(checker) if settings.values_every > 1 else checker.schedule
+    if not settings.off and checker.fast(value, sizes, schedule) is not None:
+        return value
+    try:
+        checked: T = checker.judge(value, sizes, name or "value", frames.caller, schedule=schedule)[
+            0
+        ]
+    except ContractError:
+        frames.trim_traceback()
+        raise
+    return checked
+
+
+class Dims:
+    """Sizes shared by several checks: `dims.check(logits, "float[b c]")`, then `dims["b"]`."""
+
+    __module__ = "tensor_contracts"
+
+    @machinery
+    def __init__(self, /, **sizes: Any) -> None:
+        self._sizes = sizes
+        self._origins: dict[str, str] = {}
+
+    @machinery
+    def check(self, value: T, spec: SpecLike, /, *, name: str | None = None) -> T:
+        """As `tc.check`. The names that `value` binds hold for every later check."""
+        if tracing.compiling():
+            from tensor_contracts.enforce import traced
+
+            bound = traced.check(value, written(spec), name or "value", self._sizes, True)
+        else:
+            checker = checker_for(written(spec), (*self._sizes,), True)
+            schedule = _schedule(checker) if settings.values_every > 1 else checker.schedule
+            found = None if settings.off else checker.fast(value, self._sizes, schedule)
+            try:
+                value, bound = (
+                    (value, found)
+                    if found is not None
+                    else checker.judge(
+                        value,
+                        self._sizes,
+                        name or "value",
+                        frames.caller,
+                        schedule=schedule,
+                        origins=self._origins,
+                    )
+                )
+            except ContractError:
+                frames.trim_traceback()
+                raise
+        for key, size in bound.items():
+            self._sizes[key], self._origins[key] = size, f"from {name or 'an earlier check'}"
+        return value
+
+    @machinery
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._sizes:
+            raise KeyError(f"No check has bound {name}.{did_you_mean(str(name), self._sizes)}")
+        return self._sizes[name] if tracing.compiling() else native(self._sizes[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sizes
+
+    def __repr__(self) -> str:
+        return f"Dims({', '.join(f'{k}={show_sizes(size)}' for k, size in self._sizes.items())})"
+
+
+def _schedule(checker: Checker) -> Schedule:
+    """Each line counts its own calls, or two that share a spec could leave one never due."""
+    frame = sys._getframe(2)
+    return _schedule_at(checker, frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=4096)
+def _schedule_at(checker: Checker, code: CodeType, instruction: int) -> Schedule:
+    return Schedule()

@@ -1,0 +1,146 @@
+"""Checking one value against one spec, many times: behind `tc.check`, `Dims` and datasets."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tensor_contracts.backends.tracing import machinery
+from tensor_contracts.backends.unknown import Unknown
+from tensor_contracts.enforce import reads, screening, source
+from tensor_contracts.enforce.bindings import Binding
+from tensor_contracts.enforce.declaration import Declaration
+from tensor_contracts.enforce.fastpath import Constants, Emitter
+from tensor_contracts.enforce.schedule import Schedule
+from tensor_contracts.enforce.variants import MAX_LESSONS, MAX_VARIANTS
+from tensor_contracts.enforce.verdict import Verdict, warn_unchecked
+from tensor_contracts.spec import names
+from tensor_contracts.spec.devices import NamedDevice
+from tensor_contracts.spec.errors import SpecError, did_you_mean
+from tensor_contracts.spec.sizes import names_in
+from tensor_contracts.spec.structures import Written
+
+Sizes = dict[str, Any]
+_learning = threading.RLock()
+
+
+class Checker:
+    """`given` names the sizes that each call passes. In a `sample`, Python numbers are 64-bit.
+
+    `fast(value, sizes, schedule)` gives the sizes that a value binds if it surely passes, and
+    else `None`; then `judge` decides, and teaches `fast` the layout.
+    """
+
+    def __init__(self, form: Written, given: tuple[str, ...] = (), sample: bool = False) -> None:
+        self.form, self.given = form, given
+        self.declaration = Declaration("", {"value": form}, given=given, sample=sample)
+        self.node = self.declaration.nodes["value"]
+        self.has_values = self.declaration.has_value_clauses()
+        self.schedule = Schedule()
+        self.fast: Callable[[Any, Mapping[str, Any], Schedule], Sizes | None] = _never
+        self._holder = types.SimpleNamespace()
+        self._constants = Constants(self._holder)
+        self._variants: dict[tuple[str, ...], None] = {}
+        self._lessons = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checker, (self.form, self.given, self.declaration.sample)
+
+    def judge(
+        self,
+        value: Any,
+        sizes: Mapping[str, Any],
+        name: str,
+        title: Callable[[], str],
+        *,
+        schedule: Schedule | None = None,
+        origins: Mapping[str, str] | None = None,
+        index: int | None = None,
+        learn: bool = True,
+    ) -> tuple[Any, Sizes]:
+        """Hold `value` to the spec. Gives the value, or its stand-in, and the sizes that it bound."""
+        schedule = schedule or self.schedule
+        verdict = Verdict(self.declaration, {}, schedule.due(), title, index)
+        schedule.advance()
+        bound = verdict.matcher.bindings.sizes
+        for key, given in sizes.items():
+            size = _as_given(key, given)
+            if size is not None:
+                bound[key] = Binding(size, (origins or {}).get(key, "as given"))
+            elif verdict.mode != "off" and not verdict.matcher.building:
+                why = f"the size {key}: it was given as None. In a graph, pass tf.shape(x)[0]"
+                warn_unchecked(self.declaration, title(), [((title(), why), why)])
+        stand_in = verdict.judge([(name, self.node, value)]).get(name, value)
+        verdict.announce()
+        if verdict.clean and learn:
+            self.learn(value, sizes)
+        new = {
+            key: one.size
+            for key, one in bound.items()
+            if isinstance(key, str) and sizes.get(key) is None
+        }
+        return stand_in, new
+
+    def learn(self, value: Any, sizes: Mapping[str, Any]) -> None:
+        """Add the layout of `value`, which has passed, to the fast path."""
+        with _learning:
+            if self._lessons >= MAX_LESSONS or len(self._variants) >= MAX_VARIANTS:
+                return
+            self._lessons += 1
+            try:
+                self._variants[self._variant(value, sizes)] = None
+            except Exception:  # the matcher goes on answering for such values
+                return
+            body = ["_tc_type = _tc.type", *(line for one in self._variants for line in one)]
+            lines = ["def fast(value, sizes, schedule):", *source.indent(body)]
+            code = source.compile_function(lines, source.register("tc.check", lines))
+            self.fast = machinery(
+                types.FunctionType(code, {}, closure=(types.CellType(self._holder),))
+            )
+
+    def _variant(self, value: Any, sizes: Mapping[str, Any]) -> tuple[str, ...]:
+        emitter = Emitter(self.declaration, self._constants)
+        for key in self.given:
+            emitter.give(key, f"sizes[{self._constants.name(key, (str, key))}]", sizes[key])
+        emitter.emit([("value", self.node, "value", value)], True)
+        lines = ["_tc_items = {}"] * emitter.has_items + emitter.preamble() + emitter.lines
+        if self.has_values:
+            tests = "_tc_tests" if emitter.has_tests else "()"
+            lines.append(f"{self._constants.name(screening.screen_if_due)}(schedule, {tests})")
+        lines.append(f"return {emitter.sizes_source(only_new=True)}")
+        gate = [*emitter.gate, *(f"not (_tc_f := {one})()" for one in emitter.recording)]
+        return (f"if {' and '.join(gate) or 'True'}:", *source.indent(source.attempt(lines)))
+
+
+def _never(value: Any, sizes: Mapping[str, Any], schedule: Schedule) -> None:
+    return None
+
+
+def _as_given(key: str, given: Any) -> Any:
+    many = isinstance(given, (tuple, list)) or type(given).__name__ == "TensorShape"
+    size = reads.as_sizes(given) if many else reads.as_size(given)
+    if isinstance(size, reads.Unreadable):
+        raise SpecError(f"{key} must be given a size, but {size.reason}.")
+    return size
+
+
+@functools.lru_cache(maxsize=1024)
+def checker_for(form: Written, given: tuple[str, ...], shared: bool) -> Checker:
+    """The checker of `tc.check`; or of `Dims`, whose sizes are `shared` and so may go unused."""
+    checker = Checker(form, given)
+    uses = [use.what for use in names.uses_in(checker.node)]
+    used = [name for what in uses if not isinstance(what, NamedDevice) for name in names_in(what)]
+    for key in () if shared else given:
+        if key not in used:
+            raise SpecError(f"The spec has no size named {key}.{did_you_mean(key, used)}")
+    return checker
+
+
+def native(size: Any) -> Any:
+    """A bound size as user code can compute with it."""
+    if isinstance(size, tuple):
+        return tuple(map(native, size))
+    return size.backend.native_size(size) if isinstance(size, Unknown) else size

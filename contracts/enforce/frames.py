@@ -1,0 +1,57 @@
+"""Telling the user's frames from ours, so that failures and warnings point at theirs."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+from tensor_contracts.backends.tracing import machinery
+
+GENERATED = "<contract of "
+
+
+def _is_ours(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith("tensor_contracts.") or frame.f_code.co_filename.startswith(GENERATED)
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and (_is_ours(frame) or "autograph/" in frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def location(filename: str, line: int) -> str:
+    return f"{os.path.basename(filename)}:{line}"
+
+
+def caller() -> str:
+    """The function and line that called into this package."""
+    frame, _ = _user_frame()
+    code = frame.f_code
+    if "__autograph_generated" in code.co_filename:
+        return code.co_name.removeprefix("tf__")
+    return f"{code.co_name} ({location(code.co_filename, frame.f_lineno)})"
+
+
+def warn(warning: Warning) -> None:
+    warnings.warn(warning, stacklevel=_user_frame()[1])
+
+
+@machinery
+def trim_traceback() -> None:
+    """Cut our frames off the end of the traceback in hand. A bare `raise` must follow."""
+    _, error, first = sys.exc_info()
+    last_of_the_user, entry = None, first
+    while entry is not None:
+        if not _is_ours(entry.tb_frame):
+            last_of_the_user = entry
+        entry = entry.tb_next
+    if last_of_the_user is not None:
+        last_of_the_user.tb_next = None
+    elif error is not None and first is not None:
+        first.tb_next = None  # Python 3.10 raises again with this entry, whatever the error holds
+        error.__traceback__ = None

@@ -1,0 +1,82 @@
+"""A function's parameters, and where each one's value is in a call."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensor_contracts.spec.errors import SpecError
+
+MISSING: Any = inspect.Parameter.empty
+ONLY_POSITION, EITHER, MANY_POSITIONS, ONLY_KEYWORD, MANY_KEYWORDS = range(5)
+
+
+class Slot(NamedTuple):
+    name: str
+    kind: int
+    position: int
+
+
+class Parameters:
+    """`exact` is whether a wrapper can have this very signature, and pass every argument on.
+
+    It cannot over another decorator, which may care how it is called, or what was left out.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            self.signature = inspect.signature(function)
+        except (TypeError, ValueError) as error:
+            raise SpecError(f"{function!r} has no signature. Wrap it in a function.") from error
+        found = self.signature.parameters
+        self.slots = {name: Slot(name, int(p.kind), i) for i, (name, p) in enumerate(found.items())}
+        self.defaults = {name: p.default for name, p in found.items()}
+        self.keywords = tuple(
+            s.name for s in self.slots.values() if s.kind in (EITHER, ONLY_KEYWORD)
+        )
+        self.exact = (
+            isinstance(function, types.FunctionType)
+            and not {"__wrapped__", "__signature__"} & function.__dict__.keys()
+            and not any(name.startswith("_tc") for name in found)
+        )
+
+    def pick(
+        self, slot: tuple[str, int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """The value of one parameter, or `MISSING`. `torch.compile` traces this."""
+        name, kind, position = slot
+        if kind == MANY_POSITIONS:
+            return args[position:]
+        if kind == MANY_KEYWORDS:
+            return {key: value for key, value in kwargs.items() if key not in self.keywords}
+        if kind != ONLY_KEYWORD and position < len(args):
+            return args[position]
+        return kwargs[name] if kind != ONLY_POSITION and name in kwargs else self.defaults[name]
+
+    def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self.exact:
+            return True  # the wrapper's own signature took them
+        try:
+            self.signature.bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    def replace(
+        self, values: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call with `values` in place of those parameters' own."""
+        positional, named = list(args), dict(kwargs)
+        for name, value in values.items():
+            _, kind, position = self.slots[name]
+            if kind == MANY_POSITIONS:
+                positional[position:] = value
+            elif kind == MANY_KEYWORDS:
+                named.update(value)
+            elif kind != ONLY_KEYWORD and position < len(args):
+                positional[position] = value
+            elif kind != ONLY_POSITION:
+                named[name] = value
+        return tuple(positional), named

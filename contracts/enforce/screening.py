@@ -1,0 +1,91 @@
+"""What the fast path calls for the checks that are more than a comparison."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensor_contracts.backends.lookup import describe
+from tensor_contracts.backends.protocol import CPU, Backend, Facts
+from tensor_contracts.backends.tracing import machinery
+from tensor_contracts.backends.values import ValueTest
+from tensor_contracts.enforce import traits, values
+from tensor_contracts.enforce.schedule import Schedule
+from tensor_contracts.spec.devices import NamedDevice
+from tensor_contracts.spec.values import Clause
+
+
+class Doubt(Exception):
+    """The fast path cannot vouch for these values, so the matcher must look."""
+
+
+class Site:
+    """One value clause on one tensor. It keeps its last test, which the next call seldom changes."""
+
+    def __init__(self, clause: Clause, facts: Facts) -> None:
+        self.clause, self.backend = clause, facts.backend
+        self.last: tuple[Any, ValueTest | None] = (None, None)
+
+    def test(self, tensor: Any, bounds: tuple[Any, ...]) -> ValueTest | None:
+        rank = len(tensor.shape) if self.clause.kind == "sums" else None
+        key = (bounds, rank, getattr(tensor, "dtype", None))
+        known, test = self.last
+        if key != known:
+            dtype = _facts(tensor).dtype
+            if not values.applies(self.clause, dtype):
+                raise Doubt
+            if rank is not None and not -rank <= self.clause.axis < rank:
+                raise Doubt
+            test = values.make_test(self.clause, bounds, dtype, rank)
+            self.last = key, test
+        return test
+
+
+@machinery
+def screen(sites: list[tuple[Site, Any, tuple[Any, ...]]]) -> None:
+    """Raise unless all the values surely pass."""
+    tests: dict[Backend, list[tuple[Any, ValueTest]]] = {}
+    for site, tensor, bounds in sites:
+        test = site.test(tensor, bounds)
+        if test is not None:
+            tests.setdefault(site.backend, []).append((tensor, test))
+    for backend, own in tests.items():
+        if not backend.screen(own):
+            raise Doubt
+
+
+@machinery
+def screen_if_due(schedule: Schedule, sites: list[tuple[Site, Any, tuple[Any, ...]]]) -> bool:
+    """Screen the values if it is their turn, and say if it was. A doubt leaves the turn unspent."""
+    due = schedule.due()
+    if due:
+        screen(sites)
+    schedule.advance()
+    return due
+
+
+def _facts(tensor: Any) -> Facts:
+    facts = describe(tensor)
+    if facts is None:
+        raise Doubt
+    return facts
+
+
+@machinery
+def has_dtype_of(tensor: Any, other: Any) -> bool:
+    return traits.has_dtype_of(_facts(tensor), other)
+
+
+@machinery
+def is_on(tensor: Any, device: NamedDevice) -> bool:
+    return device.admits(*traits.known_device(_facts(tensor)))
+
+
+@machinery
+def is_beside(tensor: Any, other: Any) -> bool:
+    return traits.device_referred_to(other) in (None, traits.known_device(_facts(tensor)))
+
+
+@machinery
+def is_cpu_scalar(tensor: Any) -> bool:
+    facts = _facts(tensor)
+    return facts.shape == () and facts.device == CPU

@@ -1,0 +1,140 @@
+"""From the arguments of `tc.contract` and a function's annotations to a `Declaration`."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensor_contracts.enforce import frames
+from tensor_contracts.enforce.declaration import Declaration
+from tensor_contracts.enforce.parameters import MANY_KEYWORDS, MANY_POSITIONS, Parameters
+from tensor_contracts.spec import annotations
+from tensor_contracts.spec.errors import SpecError, did_you_mean, error_at
+from tensor_contracts.spec.nodes import ANYTHING
+from tensor_contracts.spec.structures import Spec, Written, any_of, node_of, written
+
+
+class Terms(NamedTuple):
+    """The arguments of one `tc.contract(...)`."""
+
+    positional: tuple[Written, ...] = ()
+    named: tuple[tuple[str, Written], ...] = ()
+    returns: Written = "..."
+    device: str | None = None
+    require: tuple[str, ...] = ()
+    types: bool = False
+
+
+def terms_of(
+    specs: tuple[object, ...],
+    named: dict[str, object],
+    returns: object,
+    device: object,
+    require: object,
+    types: object,
+) -> Terms:
+    """Sort out the arguments of `tc.contract`. An option that is given a spec is a parameter."""
+    options = {"device": device, "require": require, "types": types}
+    named = {**named, **{name: value for name, value in options.items() if _is_spec(value)}}
+    device, require, types = (None if name in named else value for name, value in options.items())
+    requirements = [require] if isinstance(require, str) else require or []
+    if not isinstance(requirements, (list, tuple)) or not all(
+        isinstance(r, str) for r in requirements
+    ):
+        raise SpecError("require takes a comparison such as 'd % 8 == 0', or a list of them.")
+    if not isinstance(types, (bool, type(None))):
+        raise SpecError(f"types is True or False, not {types!r}.")
+    terms = Terms(
+        tuple(map(written, specs)),
+        tuple([(name, written(spec)) for name, spec in named.items()]),
+        written(returns),
+        None if device is None else str(device),
+        tuple(requirements),
+        bool(types),
+    )
+    for form in (*terms.positional, *dict(terms.named).values(), terms.returns):
+        node_of(form)
+    return terms
+
+
+def _is_spec(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_is_spec, value))
+    if isinstance(value, str):
+        return "[" in value.partition("{")[0]
+    return isinstance(value, (Spec, dict))
+
+
+def title_of(function: Any) -> str:
+    """`Net.forward (model.py:12)`."""
+    inner = inspect.unwrap(function)
+    name = str(getattr(function, "__qualname__", type(function).__name__)).rpartition("<locals>.")[
+        2
+    ]
+    name = "".join(c if c.isprintable() else " " for c in name[:100])
+    code = getattr(inner, "__code__", None)
+    if code is None or code.co_filename.startswith(os.path.dirname(__file__)):
+        return name
+    return f"{name} ({frames.location(code.co_filename, code.co_firstlineno)})"
+
+
+def declare(
+    function: Callable[..., Any],
+    parameters: Parameters,
+    terms: Terms,
+    is_method: bool,
+    annotated: annotations.Annotated,
+) -> Declaration:
+    """The contract of `function`. Where both give a parameter a spec, both hold."""
+    title, slots = title_of(function), parameters.slots
+    forms = _explicit(title, parameters, terms, is_method)
+    declared = {*forms, *annotated.forms}
+    if "returns" in slots and terms.returns != "..." and "returns" not in declared:
+        raise SpecError(
+            f"returns= is ambiguous, since {title} has a parameter of that name. "
+            "Give that parameter its spec, or ..., by position or by annotation."
+        )
+    forms["return"] = terms.returns
+    for name, form in annotated.forms.items():
+        forms[name] = form if forms.get(name, "...") == "..." else ("both", forms[name], form)
+    returns = forms.pop("return")
+    final = {}
+    for name, (_, kind, _) in slots.items():
+        form = forms.get(name, "...")
+        if form == "..." or node_of(form) is ANYTHING:
+            continue
+        if kind in (MANY_POSITIONS, MANY_KEYWORDS):
+            form = ("each", form, None)
+        final[name] = any_of(form, "None") if parameters.defaults[name] is None else form
+    if not (final or returns != "..." or terms.require or terms.types or annotated.skipped):
+        raise SpecError(
+            f"The contract on {title} declares nothing. Give it a spec, or annotate one."
+        )
+    return Declaration(
+        title, final, returns, device=terms.device, require=terms.require, parameters=slots
+    )
+
+
+def _explicit(
+    title: str, parameters: Parameters, terms: Terms, is_method: bool
+) -> dict[str, Written]:
+    names = list(parameters.slots)
+    if names and (is_method or names[0] in ("self", "cls")):
+        names = names[parameters.slots[names[0]].kind != MANY_POSITIONS :]
+    if len(terms.positional) > len(names):
+        raise SpecError(
+            f"There are {len(terms.positional)} positional specs, but {title} has only "
+            f"{len(names)} parameters for them. The result's spec is given as returns=."
+        )
+    forms = dict(zip(names, terms.positional, strict=False))
+    for name, form in terms.named:
+        if name not in parameters.slots:
+            near = did_you_mean(name, [*parameters.slots, "returns", "device", "require"])
+            listed = near or f" It has: {', '.join(parameters.slots) or 'none'}."
+            raise error_at(f"{name}={form!r}", 0, f"{title} has no parameter {name!r}.{listed}")
+        if forms.get(name, "...") != "...":
+            raise SpecError(f"{name} is given a spec both by position and by name.")
+        forms[name] = form
+    return forms

@@ -1,0 +1,234 @@
+"""The wrapper of a contracted function, and the state behind it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from tensor_contracts.backends import tracing
+from tensor_contracts.backends.tracing import machinery
+from tensor_contracts.enforce import call, frames, source
+from tensor_contracts.enforce.declaration import Declaration
+from tensor_contracts.enforce.errors import ContractError
+from tensor_contracts.enforce.fastpath import Emitter
+from tensor_contracts.enforce.parameters import Parameters, Slot
+from tensor_contracts.enforce.schedule import Schedule
+from tensor_contracts.enforce.settings import settings
+from tensor_contracts.enforce.terms import Terms, declare, title_of
+from tensor_contracts.enforce.variants import MAX_LESSONS, Variants
+from tensor_contracts.enforce.verdict import warn_unchecked
+from tensor_contracts.spec import annotations
+from tensor_contracts.spec.errors import SpecError
+from tensor_contracts.spec.sizes import Read
+
+ATTRIBUTE = "__tensor_contract__"
+_learning = threading.RLock()
+
+
+def wrap(function: Callable[..., Any], terms: Terms, is_method: bool = False) -> Callable[..., Any]:
+    """`function` under a contract."""
+    return Contract(function, terms, is_method).wrapper
+
+
+def contract_of(function: object) -> Contract | None:
+    """The contract on a function or method, if it has one."""
+    contract = getattr(function, ATTRIBUTE, None)
+    return contract if isinstance(contract, Contract) else None
+
+
+class Contract:
+    """What a wrapper knows as `_tc`.
+
+    A wrapper starts with code that asks the matcher about every call. Each new layout of
+    arguments that passes is added to a fast path, and the wrapper's code is replaced.
+    """
+
+    ContractError, Exception, StopAsyncIteration = ContractError, Exception, StopAsyncIteration
+    trim = staticmethod(frames.trim_traceback)
+
+    def __init__(self, body: Callable[..., Any], terms: Terms, is_method: bool) -> None:
+        self.body, self.settings, self.compiling = body, settings, tracing.compiling
+        self.terms, self.is_method = terms, is_method
+        self.parameters, self.schedule = Parameters(body), Schedule()
+        self.called = False
+        self._declaration = self._declare_early()
+        form = _form_of(body)
+        self.suspends = form != "function"
+        slots = tuple(self.parameters.slots.values())
+        self._shape = source.Shape(slots if self.parameters.exact else source.PASS_THROUGH, form)
+        self._variants: Variants | None = None
+        self._lessons = MAX_LESSONS * ("generator" in form)
+        self._frozen = self._is_twin = False
+        self._twin: Contract | None = None
+        self.wrapper = self._make_wrapper()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Unpickled, (), {"arguments": (self.body, self.terms, self.is_method)}
+
+    def _declare(self, annotated: annotations.Annotated) -> Declaration:
+        return declare(self.body, self.parameters, self.terms, self.is_method, annotated)
+
+    def _declare_early(self) -> Declaration | None:
+        """Raise now what is wrong, unless an annotation that is yet to resolve may mend it."""
+        if not annotations.has_annotations(self.body):
+            return self._declare(annotations.NO_ANNOTATIONS)
+        annotated = annotations.read(self.body, self.parameters.signature)
+        try:
+            declaration = self._declare(annotated)
+        except SpecError as error:
+            if not annotated.skipped or not str(error).startswith("Nothing gives"):
+                raise
+        return None if annotated.skipped else declaration
+
+    @property
+    def declaration(self) -> Declaration:
+        if self._declaration is None:
+            annotated = annotations.read(self.body, self.parameters.signature)
+            declaration = self._declaration = self._declare(annotated)
+            notes = [(n, f"the annotation of {n}: {why}") for n, why in annotated.skipped.items()]
+            warn_unchecked(declaration, declaration.title, list(notes))
+        return self._declaration
+
+    @functools.cached_property
+    def needed(self) -> tuple[Slot, ...]:
+        """The parameters that the contract checks or reads."""
+        names = {*self.declaration.nodes, *(read.root for read in self.declaration.reads)}
+        return tuple(slot for slot in self.parameters.slots.values() if slot.name in names)
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {slot.name: self.parameters.pick(slot, args, kwargs) for slot in self.needed}
+
+    def _make_wrapper(self) -> Any:
+        body = self.body
+        # In any globals but the function's own, Dynamo and TorchScript lose their way.
+        scope = getattr(body, "__globals__", None) or globals()
+        code = self._named(source.first_code(self._shape, title_of(body)))
+        wrapper: Any = types.FunctionType(code, scope, closure=(types.CellType(self),))
+        functools.update_wrapper(wrapper, body, updated=())
+        if wrapper.__name__ == "<lambda>":
+            wrapper.__name__ = "lambda"  # or AutoGraph looks for one in the wrapper's source
+        # With Dynamo's marks on it, torch.compile would take the wrapper for its own and drop it.
+        own = getattr(body, "__dict__", {}).items()
+        wrapper.__dict__.update({k: v for k, v in own if not k.startswith("_torchdynamo")})
+        wrapper.__wrapped__, wrapper.__prepare_scriptable__ = body, self._for_torchscript
+        wrapper.__dict__[ATTRIBUTE] = self
+        if self.parameters.exact:
+            wrapper.__defaults__, wrapper.__kwdefaults__ = body.__defaults__, body.__kwdefaults__
+        else:
+            wrapper.__signature__ = self.parameters.signature
+        return wrapper
+
+    def _named(self, code: types.CodeType) -> types.CodeType:
+        name = getattr(self.body, "__name__", None)
+        return code.replace(co_name=name) if isinstance(name, str) and name.isidentifier() else code
+
+    def _for_torchscript(self) -> Callable[..., Any]:
+        why = "the whole contract: torch.jit.script compiles the function without it"
+        warn_unchecked(self.declaration, self.declaration.title, [(why, why)])
+        return self.body
+
+    @machinery
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> call.Passage:
+        """Hold the arguments to the contract."""
+        if tracing.compiling():
+            from tensor_contracts.enforce import traced
+
+            return traced.enter(self, args, kwargs)
+        tracing.shield()
+        self.called = True
+        if self._frozen and not self.suspends:
+            return call.Passage(self._twin_wrapper(), args, kwargs)
+        if not self.parameters.accepts(args, kwargs):
+            return call.Misfit(self, args, kwargs)
+        return call.Call(self, args, kwargs)
+
+    @machinery
+    def late(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        sizes: dict[Hashable, Any],
+        reads: dict[Read, Any],
+        values_due: bool,
+    ) -> Any:
+        """Hold a result that the fast path cannot vouch for to the contract."""
+        return call.judge_late(self, self.arguments(args, kwargs), result, sizes, reads, values_due)
+
+    def freeze(self) -> None:
+        """Dynamo has seen the wrapper's code, and new code would make it compile again."""
+        self.called = True
+        self._frozen = not self._is_twin
+
+    def _twin_wrapper(self) -> Callable[..., Any]:
+        """A second wrapper, free to learn, for the eager calls of a frozen one."""
+        if self._twin is None:
+            twin = Contract(self.body, self.terms, self.is_method)
+            twin._declaration, twin.schedule, twin._is_twin = self.declaration, self.schedule, True
+            tracing.run_uncompiled(twin.wrapper.__code__)
+            self._twin = twin
+        wrapper: Callable[..., Any] = self._twin.wrapper
+        return wrapper
+
+    def study(self, arguments: dict[str, Any]) -> Emitter | None:
+        """The fast path's checks for arguments like these, which have just passed."""
+        with _learning:
+            if self._lessons >= MAX_LESSONS or self._frozen:
+                return None
+            self._lessons += 1
+            if self._variants is None:
+                self._variants = Variants(self, self.declaration, self.parameters, self._shape)
+            try:
+                return self._variants.study(self.needed, arguments)
+            except Exception:  # the matcher goes on answering for them
+                return None
+
+    def learn(self, lesson: Emitter, result: Any) -> None:
+        with _learning:
+            assert self._variants is not None
+            try:
+                if self._frozen or not self._variants.learn(lesson, result):
+                    return
+            except Exception:
+                return
+            self.compiling = tracing.cheapest_compiling()
+            code = source.fast_code(self._shape, self.declaration.title, self._variants.lines())
+            self.wrapper.__code__ = self._named(code)
+            if self._is_twin:
+                tracing.run_uncompiled(self.wrapper.__code__)
+
+
+class _Unpickled(Contract):
+    """Behind a wrapper that cloudpickle or dill copied by value, fast path and all.
+
+    The constants of that path are gone, so it is shut, and a twin takes the calls.
+    """
+
+    def __init__(self) -> None:
+        pass
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._arguments = state["arguments"]
+        self.settings = types.SimpleNamespace(off=False)  # type: ignore[assignment]
+        self.compiling, self.type = lambda: True, type
+
+    def __getattr__(self, name: str) -> Any:
+        # Only now is the body whole: it may have been unpickled after its contract.
+        if name.startswith("__") or "body" in self.__dict__ or "_arguments" not in self.__dict__:
+            raise AttributeError(name)
+        shut = self.settings, self.compiling
+        Contract.__init__(self, *self._arguments)
+        (self.settings, self.compiling), self._frozen = shut, True
+        return getattr(self, name)
+
+
+def _form_of(function: Callable[..., Any]) -> str:
+    if inspect.iscoroutinefunction(function):
+        return "coroutine"
+    if inspect.isasyncgenfunction(function):
+        return "async generator"
+    return "generator" if inspect.isgeneratorfunction(function) else "function"
