@@ -115,6 +115,10 @@ class Backend:
         """The truth of `condition`, if tracing can tell it."""
         return None
 
+    def has_example(self, size: Unknown) -> bool:
+        """Whether `size` stands for a size in the very inputs that are being traced."""
+        return False
+
     def show_size(self, size: Unknown) -> str:
         return "?"
 

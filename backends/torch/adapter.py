@@ -159,6 +159,9 @@ class Torch(Backend):
         truth = evaluate(condition, lambda leaf: leaf.symbol, graph.SYMBOLIC_OPERATORS)
         return truth if isinstance(truth, bool) else private.decide(truth)
 
+    def has_example(self, size: Unknown) -> bool:
+        return isinstance(size.symbol, torch.SymInt)
+
     def show_size(self, size: Unknown) -> str:
         examples = {
             leaf: None if leaf.symbol is None else private.example_of(leaf.symbol)

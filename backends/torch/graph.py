@@ -33,7 +33,7 @@ def recipes(checks: Sequence[Deferred]) -> tuple[tuple[Any, str], ...]:
 
 
 def _known(size: Any) -> str:
-    return "(data-dependent)" if isinstance(size, Unknown) else str(size)
+    return "its size in this call" if isinstance(size, Unknown) else str(size)
 
 
 def recipe(size: Any) -> Any:

@@ -78,13 +78,13 @@ class Bindings:
         axis = claim.axis
         if axis.size is None:
             return
-        if type(claim.actual) is int and type(axis.size) is str and not axis.broadcast:
+        if type(axis.size) is str and not axis.broadcast and _is_known(claim.actual):
             key = claim.seen.place.key(axis.size)
             binding = self.sizes.get(key)
             if binding is None:
                 self.sizes[key] = Binding(claim.actual, claim)
                 return
-            if type(binding.size) is int and binding.size == claim.actual:
+            if type(binding.size) is type(claim.actual) is int and binding.size == claim.actual:
                 return
         self.pending.append(claim)
 
@@ -198,9 +198,13 @@ def _urgency(claim: Claim) -> int:
     """Plain names bind before any is solved for, and known sizes before unknown ones."""
     if not isinstance(claim.axis.size, str):
         return 3
-    if isinstance(claim.actual, tuple):
-        return int(any(isinstance(size, Unknown) for size in claim.actual))
-    return 2 * isinstance(claim.actual, Unknown)
+    return 0 if _is_known(claim.actual) else 1 if isinstance(claim.actual, tuple) else 2
+
+
+def _is_known(size: Any) -> bool:
+    if isinstance(size, tuple):
+        return all(map(_is_known, size))
+    return not isinstance(size, Unknown) or size.backend.has_example(size)
 
 
 def _fits(claim: Claim, expected: Any) -> Any:

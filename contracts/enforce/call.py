@@ -66,8 +66,8 @@ class Misfit(Passage):
     """A call that the signature refuses. The body says so, unless a decorator has changed it."""
 
     def __init__(self, contract: Contract, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().__init__(contract.body, args, kwargs)
         self._declaration = contract.declaration
+        super().__init__(contract.body, args, kwargs)
 
     @machinery
     def leave(self, result: Any) -> Any:
@@ -82,8 +82,8 @@ class Call(Passage):
     """Made only once the arguments have passed."""
 
     def __init__(self, contract: Contract, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().__init__(contract.body, args, kwargs)
         declaration = contract.declaration
+        super().__init__(contract.body, args, kwargs)
         arguments = contract.arguments(args, kwargs)
         found = reads.read_all(declaration.reads, arguments)
         self._verdict = Verdict(declaration, found, contract.schedule.due())

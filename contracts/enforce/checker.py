@@ -59,11 +59,12 @@ class Checker:
         schedule: Schedule | None = None,
         origins: Mapping[str, str] | None = None,
         index: int | None = None,
+        context: tuple[Any, ...] = (),
         learn: bool = True,
     ) -> tuple[Any, Sizes]:
         """Hold `value` to the spec. Gives the value, or its stand-in, and the sizes that it bound."""
         schedule = schedule or self.schedule
-        verdict = Verdict(self.declaration, {}, schedule.due(), title, index)
+        verdict = Verdict(self.declaration, {}, schedule.due(), title, index, context)
         schedule.advance()
         bound = verdict.matcher.bindings.sizes
         for key, given in sizes.items():

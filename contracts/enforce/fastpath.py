@@ -221,6 +221,8 @@ class Emitter:
     def _walk(self, node: Node, source: str, example: Any, place: Place) -> None:
         if node == nodes.ANYTHING:
             return
+        if closeness(node, example, self.declaration.sample) < FITS:
+            raise NoFastPath
         variable = self.assign(source)
         self._pin(variable, example)
         if isinstance(node, TensorSpec):
@@ -394,6 +396,8 @@ class Emitter:
                 else self._on_cpu(variable, access)
             )
         if isinstance(wanted, NamedDevice):
+            if not screening.is_on(facts.value, wanted):
+                raise NoFastPath
             if facts.device == CPU and (access.on_cpu or access.device is None):
                 return self._need(self._on_cpu(variable, access))
             slow = f"{self.constants.name(screening.is_on)}({variable}, {self._literal(wanted)})"

@@ -57,6 +57,8 @@ def closeness(node: Node, value: Any, sample: bool = False) -> int:
         return FITS * containers.is_record(value)
     if isinstance(node, nodes.Every):
         return FITS * containers.is_collection(value)
+    if isinstance(node, nodes.Tree):
+        return FITS
     scores = [closeness(child, value, sample) for child in nodes.children(node)]
     return max(scores) if isinstance(node, nodes.Either) else min(scores)
 
@@ -75,12 +77,15 @@ class Matcher(TensorMatcher):
 
     def run(self, values: Iterable[tuple[str, Node, Any]]) -> None:
         self._choices: list[Choice] = []
+        self._structures: list[tuple[Seen, list[str], Any]] = []
         for name, node, value in values:
             self._walk(node, value, Place(name))
         self._finish()
 
     def _finish(self) -> None:
         choices, self._choices = self._choices, []
+        if self._structures:
+            self._compare_structures()
         self.settle()
         self._resolve(choices)
 
@@ -97,6 +102,8 @@ class Matcher(TensorMatcher):
             for part in node.parts:
                 if len(self.faults) == before:
                     self._walk(part, value, place)
+        elif isinstance(node, nodes.Tree):
+            self._tree(node, Seen(place, node, declared, value, None))
         elif closeness(node, value) < FITS:
             self._wrong_kind(node, declared, value, place)
         elif isinstance(node, nodes.Items):
@@ -131,6 +138,34 @@ class Matcher(TensorMatcher):
             if len(self.faults) >= MAX_FAULTS:
                 break
             self._walk(node.item, item, seen.place.at("item", key, in_each=True))
+
+    def _tree(self, node: nodes.Tree, seen: Seen) -> None:
+        from tensor_contracts.backends.jax import trees
+
+        leaves, structure = trees.flatten(seen.value, lambda part: _is_leaf(node.inner, part))
+        place = seen.place
+        for index, (trail, leaf) in enumerate(leaves):
+            position = (*place.position, (node.structure, index))
+            self._walk(node.inner, leaf, Place(place.root, place.trail + trail, position, place.owner))
+        if node.structure is not None:
+            self.seen.append(seen)
+            words = node.structure.split()
+            if len(words) == 1:
+                key = place.key(f"the structure {words[0]}")
+                self.bindings.sizes.setdefault(key, Binding(structure, f"from {place}"))
+            self._structures.append((seen, words, structure))
+
+    def _compare_structures(self) -> None:
+        from tensor_contracts.backends.jax import trees
+
+        waiting, self._structures = self._structures, []
+        for seen, words, structure in waiting:
+            keys = [seen.place.key(f"the structure {word}") for word in words if word != "..."]
+            parts = [self.bindings.sizes[key].size for key in keys if key in self.bindings.sizes]
+            open_end = "top" if words[0] == "..." else "bottom" * (words[-1] == "...")
+            if len(parts) == len(keys) and not trees.has_structure(structure, parts, open_end):
+                wanted = f"{' '.join(words)}, where that is {' '.join(map(str, parts))}"
+                self.fault("structure", seen, f"{seen.place} is {structure}, not {wanted}.")
 
     def _wrong_kind(self, node: Node, declared: Node, value: Any, place: Place) -> None:
         seen = Seen(place, node, declared, value, None)
@@ -238,6 +273,18 @@ class Matcher(TensorMatcher):
                 size = size if _same(earlier, size) else apply("where", condition, earlier, size)
             self.bindings.sizes[key] = Binding(size, f"from {choice.place}")
         self.settle()
+
+
+def _is_leaf(node: Node, value: Any) -> bool:
+    if isinstance(node, nodes.Either):
+        return any(_is_leaf(option, value) for option in node.options)
+    if node == nodes.ANYTHING or closeness(node, value) < FITS:
+        return False
+    if isinstance(node, nodes.Every):
+        return all(_is_leaf(node.item, item) for _, item in containers.entries(value))
+    if isinstance(node, (nodes.Both, nodes.Own)):
+        return all(_is_leaf(part, value) for part in nodes.children(node))
+    return not isinstance(node, nodes.Items) or all(map(_is_leaf, node.items, value))
 
 
 def _same(a: Any, b: Any) -> bool:

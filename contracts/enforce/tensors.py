@@ -263,7 +263,7 @@ class TensorMatcher(Ledger):
             backend = (
                 facts.backend if where == "later" or open_bound is None else open_bound.backend
             )
-            message = (f"{seen.place} has values that break '", *words, "'.")
+            message = (f"{seen.place} has values that fail: ", *words, ".")
             self.demand(Unknown(backend, "holds", facts.value, test), "value", seen, message)
         return None
 

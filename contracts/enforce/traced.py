@@ -95,6 +95,7 @@ def _copy(value: Any, forms: tuple[Written, ...]) -> Any:
         return value
     tagged = [form for form in forms if not isinstance(form, str)]
     each = tuple([form[1] for form in tagged if form[0] == "each"])
+    each += tuple([form for form in tagged if form[0] == "tree"])
     items = [form[1:] for form in tagged if form[0] == "items"]
     fields = [field for form in tagged if form[0] == "fields" for field in form[1:]]
     if isinstance(value, Mapping):
@@ -127,6 +128,8 @@ def _flat(forms: tuple[Written, ...]) -> tuple[Written, ...]:
     for form in forms:
         if isinstance(form, str):
             flat += () if form == "..." else (form,)
+        elif form[0] == "tree":
+            flat += (form, *_flat(form[1:2]))
         else:
             flat += _flat(form[1:]) if form[0] in ("either", "both", "own") else (form,)
     return flat

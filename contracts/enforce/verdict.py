@@ -35,7 +35,9 @@ class Verdict:
         values_due: bool,
         title: Callable[[], str] | None = None,
         index: int | None = None,
+        context: tuple[Any, ...] = (),
     ) -> None:
+        self.context = context  # text and sizes that follow the heading of a failure in a graph
         self.declaration, self.mode, self.index = declaration, settings.mode, index
         self.title = title or (lambda: declaration.title)
         values = self.mode != "off" and settings.values_every > 0
@@ -97,7 +99,7 @@ class Verdict:
                 str(one.seen.place), one.kind, show(one.seen.declared), "", self.index
             )
             call_back = functools.partial(_report, self.declaration, violation, fatal)
-            message = (f"{report.heading(self.title())}: ", *one.message)
+            message = (report.heading(self.title()), *self.context, ": ", *one.message)
             check = Deferred(one.condition, message, fatal, call_back)
             checks.setdefault(one.condition.backend, []).append((check, one))
         for backend, sources in checks.items():

@@ -28,10 +28,17 @@ from tensor_contracts.spec.sizes import Read
 ATTRIBUTE = "__tensor_contract__"
 _learning = threading.RLock()
 
+observers: list[Callable[[Contract], None]] = []
+"""Each is called with every new contract."""
+
 
 def wrap(function: Callable[..., Any], terms: Terms, is_method: bool = False) -> Callable[..., Any]:
     """`function` under a contract."""
-    return Contract(function, terms, is_method).wrapper
+    contract = Contract(function, terms, is_method)
+    for observer in observers:
+        observer(contract)
+    wrapper: Callable[..., Any] = contract.wrapper
+    return wrapper
 
 
 def contract_of(function: object) -> Contract | None:
@@ -51,11 +58,13 @@ class Contract:
     trim = staticmethod(frames.trim_traceback)
 
     def __init__(self, body: Callable[..., Any], terms: Terms, is_method: bool) -> None:
-        self.body, self.settings, self.compiling = body, settings, tracing.compiling
+        self.function = self.body = body  # with types=True, `body` gains beartype's checks
+        self.settings, self.compiling = settings, tracing.compiling
         self.terms, self.is_method = terms, is_method
         self.parameters, self.schedule = Parameters(body), Schedule()
         self.called = False
-        self._declaration = self._declare_early()
+        self._declaration: Declaration | None = None
+        self._declare_early()
         form = _form_of(body)
         self.suspends = form != "function"
         slots = tuple(self.parameters.slots.values())
@@ -67,30 +76,43 @@ class Contract:
         self.wrapper = self._make_wrapper()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Unpickled, (), {"arguments": (self.body, self.terms, self.is_method)}
+        return _Unpickled, (), {"arguments": (self.function, self.terms, self.is_method)}
 
     def _declare(self, annotated: annotations.Annotated) -> Declaration:
-        return declare(self.body, self.parameters, self.terms, self.is_method, annotated)
+        return declare(self.function, self.parameters, self.terms, self.is_method, annotated)
 
-    def _declare_early(self) -> Declaration | None:
+    def _adopt(self, declaration: Declaration) -> Declaration:
+        if self.terms.types:
+            from tensor_contracts.enforce import typechecks
+
+            declared = [*declaration.nodes, *["return"] * (declaration.returns_form != "...")]
+            signature = self.parameters.signature
+            self.body = typechecks.guard(self.function, signature, declared, declaration.title)
+        self._declaration = declaration
+        return declaration
+
+    def _declare_early(self) -> None:
         """Raise now what is wrong, unless an annotation that is yet to resolve may mend it."""
-        if not annotations.has_annotations(self.body):
-            return self._declare(annotations.NO_ANNOTATIONS)
-        annotated = annotations.read(self.body, self.parameters.signature)
+        if not annotations.has_annotations(self.function):
+            self._adopt(self._declare(annotations.NO_ANNOTATIONS))
+            return
+        annotated = annotations.read(self.function, self.parameters.signature)
         try:
             declaration = self._declare(annotated)
         except SpecError as error:
             if not annotated.skipped or not str(error).startswith("Nothing gives"):
                 raise
-        return None if annotated.skipped else declaration
+        if not annotated.skipped:
+            self._adopt(declaration)
 
     @property
     def declaration(self) -> Declaration:
         if self._declaration is None:
-            annotated = annotations.read(self.body, self.parameters.signature)
-            declaration = self._declaration = self._declare(annotated)
+            annotated = annotations.read(self.function, self.parameters.signature)
+            declaration = self._adopt(self._declare(annotated))
             notes = [(n, f"the annotation of {n}: {why}") for n, why in annotated.skipped.items()]
             warn_unchecked(declaration, declaration.title, list(notes))
+            return declaration
         return self._declaration
 
     @functools.cached_property
@@ -103,7 +125,7 @@ class Contract:
         return {slot.name: self.parameters.pick(slot, args, kwargs) for slot in self.needed}
 
     def _make_wrapper(self) -> Any:
-        body = self.body
+        body = self.function
         # In any globals but the function's own, Dynamo and TorchScript lose their way.
         scope = getattr(body, "__globals__", None) or globals()
         code = self._named(source.first_code(self._shape, title_of(body)))
@@ -123,13 +145,13 @@ class Contract:
         return wrapper
 
     def _named(self, code: types.CodeType) -> types.CodeType:
-        name = getattr(self.body, "__name__", None)
+        name = getattr(self.function, "__name__", None)
         return code.replace(co_name=name) if isinstance(name, str) and name.isidentifier() else code
 
     def _for_torchscript(self) -> Callable[..., Any]:
         why = "the whole contract: torch.jit.script compiles the function without it"
         warn_unchecked(self.declaration, self.declaration.title, [(why, why)])
-        return self.body
+        return self.function
 
     @machinery
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> call.Passage:
@@ -167,8 +189,9 @@ class Contract:
     def _twin_wrapper(self) -> Callable[..., Any]:
         """A second wrapper, free to learn, for the eager calls of a frozen one."""
         if self._twin is None:
-            twin = Contract(self.body, self.terms, self.is_method)
-            twin._declaration, twin.schedule, twin._is_twin = self.declaration, self.schedule, True
+            twin = Contract(self.function, self.terms, self.is_method)
+            twin._adopt(self.declaration)
+            twin.schedule, twin._is_twin = self.schedule, True
             tracing.run_uncompiled(twin.wrapper.__code__)
             self._twin = twin
         wrapper: Callable[..., Any] = self._twin.wrapper

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensor_contracts.spec import devices
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.errors import SpecError, did_you_mean, error_at
-from tensor_contracts.spec.nodes import Every, Node, Own, TensorSpec, children
+from tensor_contracts.spec.nodes import Every, Node, Own, TensorSpec, Tree, children
 from tensor_contracts.spec.sizes import Read, Size, is_linear, leaves, names_in, show_size
 
 
@@ -46,7 +46,7 @@ def uses_in(node: Node, in_each: bool = False) -> Iterator[Use]:
         if isinstance(node, Every) and node.length is not None:
             yield Use(node.length, show_size(node.length), True, False, in_each)
         for child in children(node):
-            yield from uses_in(child, in_each or isinstance(node, Every))
+            yield from uses_in(child, in_each or isinstance(node, (Every, Tree)))
 
 
 def validate(

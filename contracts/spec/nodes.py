@@ -99,7 +99,15 @@ class Own:
     inner: Node
 
 
-Node: TypeAlias = TensorSpec | Instance | Items | Fields | Every | Either | Both | Own
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """jaxtyping's `PyTree[inner, structure]`: every leaf of any nest of containers."""
+
+    inner: Node
+    structure: str | None = None
+
+
+Node: TypeAlias = TensorSpec | Instance | Items | Fields | Every | Either | Both | Own | Tree
 
 ANYTHING = Instance(object)
 NOTHING = Instance(type(None))
@@ -146,6 +154,8 @@ def show(node: Node) -> str:
         length = "" if node.length is None else f", {show_size(node.length)}"
         return f"Each({show(node.item)}{length})"
     shown = [show(child) for child in children(node)]
+    if isinstance(node, Tree):
+        return f"PyTree[{', '.join(filter(None, [shown[0], node.structure]))}]"
     if isinstance(node, Items):
         return f"({', '.join(shown)})"
     return (" | " if isinstance(node, Either) else " & ").join(shown)

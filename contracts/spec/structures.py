@@ -3,7 +3,7 @@
 A spec's written form is a string, or a tuple that opens with a tag:
 
     ("items", a, b)   ("fields", (key, a), ...)   ("each", a, length)   ("either", a, b)
-    ("both", a, b)    ("own", a)                  ("instance", cls)
+    ("both", a, b)    ("own", a)                  ("instance", cls)     ("tree", a, structure)
 
 It is hashable, it pickles, and `torch.compile` takes it as a constant.
 """
@@ -26,7 +26,7 @@ SpecLike: TypeAlias = "str | Spec | Sequence[Any] | Mapping[Any, Any] | Ellipsis
 
 
 class Spec:
-    """A spec parsed once, for reuse and for annotations. `Spec(a) | b | None` is any one of them."""
+    """A spec parsed once, for reuse and for annotations. `Spec(a) | b | None` takes any one."""
 
     __module__ = "tensor_contracts"
 
@@ -128,6 +128,8 @@ def _structure(form: Written, depth: int) -> Node:
         raise _too_deep()
     if tag == "instance":
         return nodes.Instance(parts[0])
+    if tag == "tree":
+        return nodes.Tree(_structure(parts[0], depth), parts[1])
     if tag == "fields":
         return nodes.Fields(tuple((key, _structure(part, depth)) for key, part in parts))
     if tag == "each":
