@@ -17,7 +17,7 @@ _least, _greatest = np.minimum.reduce, np.maximum.reduce
 @functools.lru_cache(maxsize=256)
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """The name that specs use for a NumPy dtype."""
-    return "string" if dtype.kind in "SUT" else dtype.name
+    return "string" if dtype.kind in "SUT" else str(dtype) if dtype.names else dtype.name
 
 
 def native(array: Any) -> Any:

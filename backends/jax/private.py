@@ -16,37 +16,47 @@ from tensor_contracts.backends.private_names import required
 
 def assert_sizes(truth: Any, message: str, sizes: list[Any]) -> None:
     """Have an exported function check `truth`, which rests on symbolic sizes, when it is called."""
-    required("jax._src.export.shape_poly:shape_assertion")(truth, *sizes, error_message=message)
+    assertion = required("jax._src.export.shape_poly:shape_assertion")
+    stage = functools.partial(assertion, error_message=message)
+    _primitive().bind(truth, *sizes, fail=None, stage=stage, dropped=None)
 
 
 def assert_values(truth: Any, fail: Callable[[], None], dropped: Callable[[], None]) -> None:
     """Call `fail` when the graph runs and `truth` is false, or `dropped` if it is exported."""
-    _primitive().bind(truth, fail=fail, dropped=dropped)
+
+    def stage(truth: Any) -> None:
+        jax.lax.cond(truth, lambda: None, lambda: jax.debug.callback(fail))
+
+    _primitive().bind(truth, fail=fail, stage=stage, dropped=dropped)
+
+
+def _effect() -> Any:
+    """What keeps a check from being pruned. An export takes it for JAX's own `FfiEffect`, since
+    it can serialise no effect of ours, nor that of a callback or a shape assertion."""
+    known = required("jax._src.ffi:FfiEffect")
+    own = type("ContractEffect", (known,), {"__class__": property(lambda self: known)})
+    for allowed in ("remat_allowed_effects", "custom_derivatives_allowed_effects"):
+        required(f"jax._src.effects:{allowed}").add_type(own)
+    return own()
 
 
 @functools.cache
 def _primitive() -> Primitive:
-    # A bare callback would break jax.export, which cannot serialise one. Only the lowering knows
-    # that it is for export, so the callback is made there.
-    effect = required("jax._src.debugging:debug_effect")
-    primitive = Primitive("contract_values")
+    """A check that takes its form only when it is lowered, which is when JAX tells if it exports."""
+    effect, primitive = _effect(), Primitive("contract")
     primitive.multiple_results = True
-    primitive.def_effectful_abstract_eval(lambda truth, **_: ([], {effect}))
+    primitive.def_effectful_abstract_eval(lambda *_, **__: ([], {effect}))
 
-    def run(truth: Any, *, fail: Callable[[], None], dropped: Callable[[], None]) -> list[Any]:
+    def run(truth: Any, *, fail: Any, **_: Any) -> list[Any]:
         if not truth:
             fail()
         return []
 
-    def call_back(truth: Any, *, fail: Callable[[], None]) -> list[Any]:
-        jax.lax.cond(truth, lambda: None, lambda: jax.debug.callback(fail))
-        return []
-
-    def lower(context: Any, truth: Any, *, fail: Any, dropped: Any) -> Any:
-        if context.module_context.lowering_parameters.for_export:
+    def lower(context: Any, *args: Any, stage: Any, dropped: Any, **_: Any) -> Any:
+        if dropped is not None and context.module_context.lowering_parameters.for_export:
             dropped()
             return []
-        return mlir.lower_fun(call_back, multiple_results=True)(context, truth, fail=fail)
+        return mlir.lower_fun(lambda *xs: stage(*xs) or [], multiple_results=True)(context, *args)
 
     def batch(args: Any, axes: Any, **params: Any) -> Any:
         return primitive.bind(jnp.all(args[0]), **params), []

@@ -28,7 +28,7 @@ _ARITHMETIC = {
     "or": tf.maximum,
     "all": tf.reduce_min,
 }
-_DIVISIONS = {"//": tf.math.floordiv, "quotient": tf.math.floordiv, "%": tf.math.floormod}
+_DIVISIONS = ("//", "quotient", "%")
 _INT32_MAX = 2**31 - 1
 
 
@@ -85,6 +85,14 @@ def _computed_from_shapes(tensor: Any, depth: int = 6) -> bool:
     return op.type in simple and all(_computed_from_shapes(x, depth - 1) for x in op.inputs)
 
 
+def _may_be_negative(size: Any) -> bool:
+    if not isinstance(size, Unknown):
+        return bool(size < 0)
+    if size.op in LEAVES:
+        return size.op == "size"
+    return size.op == "-" or any(map(_may_be_negative, size.args))
+
+
 def _needs_floats(size: Any) -> bool:
     if not isinstance(size, Unknown):
         return isinstance(size, float) or abs(size) > _INT32_MAX
@@ -114,7 +122,7 @@ class _Builder:
             return gates
         pairs = [self._as_equality(check.condition) for check in on_shapes]
         a, b = (tf.stack(side) for side in zip(*pairs, strict=True))
-        flags = tf.maximum(tf.minimum(a - b, b - a) + 1, 0)  # 1 where the sizes agree
+        flags = tf.maximum(tf.minimum(tf.minimum(a - b, b - a), 0) + 1, 0)  # 1 where they agree
         for check, flag, truth in zip(
             on_shapes, tf.unstack(flags), tf.unstack(tf.equal(a, b)), strict=True
         ):
@@ -152,7 +160,9 @@ class _Builder:
         data = [p for p in data if not isinstance(p, str) or p not in ("", ".")]
         if check.fatal:
             return tf.raw_ops.Assert(condition=truth, data=data, summarize=-1)
-        return tf.cond(truth, tf.no_op, lambda: tf.group(tf.print(*data, summarize=-1)))
+        # Compiled later, a Case on shapes leaves the other branch out. XLA could not compile it.
+        branches = [lambda: tf.group(tf.print(*data, summarize=-1)), tf.no_op]
+        return tf.switch_case(tf.cast(truth, tf.int32), branches)
 
     def shown(self, size: Unknown) -> Any:
         if size.op == "axes":
@@ -187,8 +197,11 @@ class _Builder:
             return tf.where(args[0] >= 0, args[1], args[2])
         a, b = reversed(args) if op in (">", ">=") else args
         if op in _DIVISIONS:
-            by_size = isinstance(size.args[1], Unknown)
-            return _DIVISIONS[op](a, tf.maximum(b, self._size(1, dtype)) if by_size else b)
+            b = tf.maximum(b, self._size(1, dtype)) if isinstance(size.args[1], Unknown) else b
+            # XLA can bound a truncated quotient, and not a floored one or a remainder.
+            same = dtype.is_integer and (op == "quotient" or not _may_be_negative(size))
+            quotient = (tf.truncatediv if same else tf.math.floordiv)(a, b)
+            return a - quotient * b if op == "%" else quotient
         if op == "==":
             return tf.minimum(a - b, b - a)
         step = self._size(1 if dtype.is_integer else 1e-12, dtype)

@@ -85,7 +85,7 @@ def holds(tensor: torch.Tensor, test: ValueTest) -> torch.Tensor:
 def assert_all(checks: Sequence[tuple[Any, str]]) -> None:
     for made, message in checks:
         condition = compute(made)
-        if isinstance(condition, torch.Tensor):
-            torch._assert_async(condition, message)
-        else:
-            torch.ops.aten._assert_scalar.default(condition, message)
+        if not isinstance(condition, torch.Tensor):
+            # torch._check would keep no message, and would let the compiler assume the sizes.
+            condition = torch.scalar_tensor(condition)
+        torch._assert_async(condition, message)

@@ -27,7 +27,7 @@ class Declaration:
         device: str | None = None,
         require: Sequence[str] = (),
         parameters: Collection[str] = (),
-        given: Collection[str] = (),
+        given: Collection[str] | None = (),
         sample: bool = False,
     ) -> None:
         self.title = title

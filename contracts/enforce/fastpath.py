@@ -8,6 +8,7 @@ attributes. Everything else is reached as a constant.
 
 from __future__ import annotations
 
+import builtins
 import copy
 import keyword
 from collections.abc import Hashable, Mapping
@@ -49,8 +50,9 @@ class Constants:
 
     def __init__(self, holder: Any) -> None:
         self._holder, self._names = holder, dict[Hashable, str]()
-        for builtin in (type, len, min, max, enumerate, getattr, Exception):
-            setattr(holder, builtin.__name__, builtin)
+        # A parameter or a global of the user's may hide any of these.
+        for name in ("type", "len", "min", "max", "enumerate", "getattr", "Exception"):
+            setattr(holder, name, getattr(builtins, name))
         holder.Miss = NoFastPath
 
     def name(self, value: Any, key: Hashable = None) -> str:

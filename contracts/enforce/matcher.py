@@ -57,7 +57,7 @@ def closeness(node: Node, value: Any, sample: bool = False) -> int:
         return FITS * containers.is_record(value)
     if isinstance(node, nodes.Every):
         return FITS * containers.is_collection(value)
-    if isinstance(node, nodes.Tree):
+    if isinstance(node, (nodes.Tree, nodes.Unread)):
         return FITS
     scores = [closeness(child, value, sample) for child in nodes.children(node)]
     return max(scores) if isinstance(node, nodes.Either) else min(scores)
@@ -102,6 +102,9 @@ class Matcher(TensorMatcher):
             for part in node.parts:
                 if len(self.faults) == before:
                     self._walk(part, value, place)
+        elif isinstance(node, nodes.Unread):
+            seen = Seen(place, node, declared, value, None)
+            self.skipped.append(Skipped("the annotation of", seen, node.why))
         elif isinstance(node, nodes.Tree):
             self._tree(node, Seen(place, node, declared, value, None))
         elif closeness(node, value) < FITS:
@@ -146,7 +149,9 @@ class Matcher(TensorMatcher):
         place = seen.place
         for index, (trail, leaf) in enumerate(leaves):
             position = (*place.position, (node.structure, index))
-            self._walk(node.inner, leaf, Place(place.root, place.trail + trail, position, place.owner))
+            self._walk(
+                node.inner, leaf, Place(place.root, place.trail + trail, position, place.owner)
+            )
         if node.structure is not None:
             self.seen.append(seen)
             words = node.structure.split()

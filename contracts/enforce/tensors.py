@@ -133,7 +133,7 @@ class TensorMatcher(Ledger):
 
     def _device(self, spec: TensorSpec, facts: Facts, seen: Seen) -> None:
         wanted = device_asked(self.declaration, spec, facts)
-        if wanted is None or self.building:
+        if wanted is None or self.building or facts.backend.name == "keras":
             return
         if isinstance(wanted, NamedDevice):
             if not wanted.admits(*traits.known_device(facts)):

@@ -25,6 +25,7 @@ class Terms(NamedTuple):
     device: str | None = None
     require: tuple[str, ...] = ()
     types: bool = False
+    implicit: bool = False  # put there by the import hook
 
 
 def terms_of(
@@ -108,12 +109,27 @@ def declare(
         if kind in (MANY_POSITIONS, MANY_KEYWORDS):
             form = ("each", form, None)
         final[name] = any_of(form, "None") if parameters.defaults[name] is None else form
-    if not (final or returns != "..." or terms.require or terms.types or annotated.skipped):
+    if not (
+        final
+        or returns != "..."
+        or terms.require
+        or terms.types
+        or terms.implicit
+        or annotated.skipped
+    ):
         raise SpecError(
             f"The contract on {title} declares nothing. Give it a spec, or annotate one."
         )
+    # An annotation that was not read may be the one that binds a name.
+    given = None if annotated.skipped else ()
     return Declaration(
-        title, final, returns, device=terms.device, require=terms.require, parameters=slots
+        title,
+        final,
+        returns,
+        device=terms.device,
+        require=terms.require,
+        parameters=slots,
+        given=given,
     )
 
 

@@ -93,7 +93,7 @@ def _copy(value: Any, forms: tuple[Written, ...]) -> Any:
         return None
     if dynamo.is_plain(value):
         return value
-    tagged = [form for form in forms if not isinstance(form, str)]
+    tagged = [f for f in forms if not isinstance(f, str) and f[0] not in ("instance", "unchecked")]
     each = tuple([form[1] for form in tagged if form[0] == "each"])
     each += tuple([form for form in tagged if form[0] == "tree"])
     items = [form[1:] for form in tagged if form[0] == "items"]

@@ -22,7 +22,6 @@ from tensor_contracts.enforce.terms import Terms, declare, title_of
 from tensor_contracts.enforce.variants import MAX_LESSONS, Variants
 from tensor_contracts.enforce.verdict import warn_unchecked
 from tensor_contracts.spec import annotations
-from tensor_contracts.spec.errors import SpecError
 from tensor_contracts.spec.sizes import Read
 
 ATTRIBUTE = "__tensor_contract__"
@@ -34,6 +33,9 @@ observers: list[Callable[[Contract], None]] = []
 
 def wrap(function: Callable[..., Any], terms: Terms, is_method: bool = False) -> Callable[..., Any]:
     """`function` under a contract."""
+    inner = contract_of(function)
+    if inner is not None and inner.terms.implicit and inner.wrapper is function:
+        function, terms = inner.function, terms._replace(types=terms.types or inner.terms.types)
     contract = Contract(function, terms, is_method)
     for observer in observers:
         observer(contract)
@@ -92,28 +94,39 @@ class Contract:
         return declaration
 
     def _declare_early(self) -> None:
-        """Raise now what is wrong, unless an annotation that is yet to resolve may mend it."""
-        if not annotations.has_annotations(self.function):
-            self._adopt(self._declare(annotations.NO_ANNOTATIONS))
-            return
-        annotated = annotations.read(self.function, self.parameters.signature)
-        try:
-            declaration = self._declare(annotated)
-        except SpecError as error:
-            if not annotated.skipped or not str(error).startswith("Nothing gives"):
-                raise
+        """Raise now what is wrong. Annotations that do not resolve yet wait for the first call."""
+        annotated = annotations.NO_ANNOTATIONS
+        if annotations.has_annotations(self.function):
+            annotated = annotations.read(self.function, self.parameters.signature)
+        declaration = self._declare(annotated)
         if not annotated.skipped:
             self._adopt(declaration)
+        elif self._has_specs() and not self._unread(annotated):
+            self._declare(annotated._replace(skipped={}))
+
+    def _has_specs(self) -> bool:
+        return bool(self.terms.positional or self.terms.named or self.terms.returns != "...")
+
+    def _unread(self, annotated: annotations.Annotated) -> dict[str, str]:
+        """The annotations that were not read, and that may hold something to check."""
+        if self.terms.types or not annotated.skipped:
+            return annotated.skipped
+        signature = self.parameters.signature
+        return annotations.worth_reporting(self.function, signature, self._has_specs())
 
     @property
     def declaration(self) -> Declaration:
-        if self._declaration is None:
-            annotated = annotations.read(self.function, self.parameters.signature)
-            declaration = self._adopt(self._declare(annotated))
-            notes = [(n, f"the annotation of {n}: {why}") for n, why in annotated.skipped.items()]
-            warn_unchecked(declaration, declaration.title, list(notes))
-            return declaration
-        return self._declaration
+        if self._declaration is not None:
+            return self._declaration
+        annotated = annotations.read(self.function, self.parameters.signature)
+        declaration = self._adopt(self._declare(annotated))
+        unread = self._unread(annotated).items()
+        warn_unchecked(
+            declaration,
+            declaration.title,
+            [(n, f"the annotation of {n}: {why}") for n, why in unread],
+        )
+        return declaration
 
     @functools.cached_property
     def needed(self) -> tuple[Slot, ...]:
@@ -134,8 +147,8 @@ class Contract:
         if wrapper.__name__ == "<lambda>":
             wrapper.__name__ = "lambda"  # or AutoGraph looks for one in the wrapper's source
         # With Dynamo's marks on it, torch.compile would take the wrapper for its own and drop it.
-        own = getattr(body, "__dict__", {}).items()
-        wrapper.__dict__.update({k: v for k, v in own if not k.startswith("_torchdynamo")})
+        if not hasattr(body, "_torchdynamo_orig_callable"):
+            wrapper.__dict__.update(getattr(body, "__dict__", {}))
         wrapper.__wrapped__, wrapper.__prepare_scriptable__ = body, self._for_torchscript
         wrapper.__dict__[ATTRIBUTE] = self
         if self.parameters.exact:

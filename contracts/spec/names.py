@@ -50,9 +50,12 @@ def uses_in(node: Node, in_each: bool = False) -> Iterator[Use]:
 
 
 def validate(
-    uses: Iterable[Use], parameters: Collection[str], given: Collection[str] = ()
+    uses: Iterable[Use], parameters: Collection[str], given: Collection[str] | None = ()
 ) -> tuple[Read, ...]:
-    """Raise `SpecError` if `uses` do not make sense together; else give what they read."""
+    """Raise `SpecError` if `uses` do not make sense together; else give what they read.
+
+    `given` are the names that are bound from outside; `None` if any may be.
+    """
     uses = [use for use in uses if not isinstance(use.what, (int, float))]
     _check_names(uses, given)
     reads = {}
@@ -81,8 +84,8 @@ def _unknown_argument(use: Use, read: Read, parameters: Collection[str]) -> Spec
     return _error(use, read.root, f"There is no argument {read.root} to read.{near}")
 
 
-def _check_names(uses: list[Use], given: Collection[str]) -> None:
-    bound = set(given)
+def _check_names(uses: list[Use], given: Collection[str] | None) -> None:
+    bound = set(given or ())
     many: dict[str, bool] = {}
     needy = []
     for use in uses:
@@ -106,7 +109,7 @@ def _check_names(uses: list[Use], given: Collection[str]) -> None:
             if use.binds and len(free) == 1 and is_linear(size, free[0]):
                 bound.add(free[0])
                 solved = True
-    for use, _, names in needy:
+    for use, _, names in () if given is None else needy:
         for name in names:
             if name not in bound:
                 advice = did_you_mean(name, bound) or (

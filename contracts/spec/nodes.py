@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -43,7 +44,8 @@ class TensorSpec:
 
     @property
     def dtype_text(self) -> str:
-        return self.text.partition("[")[0].strip()
+        before_the_shape = re.match(r"""(?:'[^']*'|"[^"]*"|[^[])*""", self.text)
+        return before_the_shape[0].strip() if before_the_shape else ""
 
     def takes_rank(self, rank: int) -> bool:
         return rank == len(self.axes) if self.many_at is None else rank >= len(self.axes) - 1
@@ -107,7 +109,16 @@ class Tree:
     structure: str | None = None
 
 
-Node: TypeAlias = TensorSpec | Instance | Items | Fields | Every | Either | Both | Own | Tree
+@dataclass(frozen=True, slots=True)
+class Unread:
+    """A part of an annotation that cannot be enforced. It takes any value, and says so."""
+
+    why: str
+
+
+Node: TypeAlias = (
+    TensorSpec | Instance | Items | Fields | Every | Either | Both | Own | Tree | Unread
+)
 
 ANYTHING = Instance(object)
 NOTHING = Instance(type(None))
@@ -122,7 +133,7 @@ def either(*options: Node) -> Node:
 
 def children(node: Node) -> tuple[Node, ...]:
     """The nodes directly beneath `node`."""
-    if isinstance(node, (TensorSpec, Instance)):
+    if isinstance(node, (TensorSpec, Instance, Unread)):
         return ()
     if isinstance(node, Items):
         return node.items
@@ -148,6 +159,8 @@ def show(node: Node) -> str:
         return " ".join(node.text.split())
     if isinstance(node, Instance):
         return "..." if node == ANYTHING else "None" if node == NOTHING else node.of.__name__
+    if isinstance(node, Unread):
+        return "..."
     if isinstance(node, Fields):
         return "{" + ", ".join(f"{key!r}: {show(child)}" for key, child in node.fields) + "}"
     if isinstance(node, Every):

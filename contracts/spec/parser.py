@@ -76,6 +76,11 @@ class _Parser(ExpressionParser):
         framework, any_dtype = None, False
         while True:
             at = self.index
+            if len(self.token) > 1 and self.token[0] in "'\"" and self.following() in "[|":
+                names |= {self.take()[1:-1]}  # a dtype that only its own library knows
+                if self.accept("|"):
+                    continue
+                return DTypes(names, tuple(like)), framework
             if not self.token.isidentifier():
                 raise self._no_brackets()
             path = self.path("dtype")

@@ -4,6 +4,7 @@ A spec's written form is a string, or a tuple that opens with a tag:
 
     ("items", a, b)   ("fields", (key, a), ...)   ("each", a, length)   ("either", a, b)
     ("both", a, b)    ("own", a)                  ("instance", cls)     ("tree", a, structure)
+    ("unchecked", why)
 
 It is hashable, it pickles, and `torch.compile` takes it as a constant.
 """
@@ -128,6 +129,8 @@ def _structure(form: Written, depth: int) -> Node:
         raise _too_deep()
     if tag == "instance":
         return nodes.Instance(parts[0])
+    if tag == "unchecked":
+        return nodes.Unread(parts[0])
     if tag == "tree":
         return nodes.Tree(_structure(parts[0], depth), parts[1])
     if tag == "fields":

@@ -1,0 +1,275 @@
+"""`torch.compile` and `torch.export`."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tensor_contracts as tc
+from tests.backends.test_torch import Head
+from tests.expect import python, violation
+
+
+class Graphs(list):
+    """A backend that keeps what it was given to compile."""
+
+    def __call__(self, graph, inputs):
+        self.append(graph)
+        return graph.forward
+
+    def operations(self):
+        return [[n.target for n in g.graph.nodes if n.op.startswith("call")] for g in self]
+
+
+def compile_counting(function, **options):
+    torch.compiler.reset()
+    graphs = Graphs()
+    return torch.compile(function, backend=graphs.__call__, **options), graphs
+
+
+def plain_loss(pred, target):
+    return ((pred - target) ** 2).sum()
+
+
+def box_loss(target="float[b 4]"):
+    return tc.contract("float[b 4]", target, returns="pred.dtype[]", device="same")(plain_loss)
+
+
+@pytest.mark.parametrize("dynamic", [False, None, True])
+def test_graphs_are_those_of_the_undecorated_function(dynamic):
+    def operations(function):
+        compiled, graphs = compile_counting(function, fullgraph=True, dynamic=dynamic)
+        for rows in (8, 8, 6, 5, 8):
+            assert compiled(torch.ones(rows, 4), torch.zeros(rows, 4)) == rows * 4
+            function(torch.ones(rows, 4), torch.zeros(rows, 4))  # nor does an eager call recompile
+        return compiled, graphs.operations()
+
+    compiled, with_contract = operations(box_loss())
+    assert with_contract == operations(plain_loss)[1]
+    with violation("target", kind="shape", says="size 1 on axis 0, but b = 8"):
+        compiled(torch.ones(8, 4), torch.zeros(1, 4))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor(dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(box_loss("[b 4] in [0, 1]"), fullgraph=True, dynamic=dynamic)
+    assert compiled(torch.ones(80_000, 4), torch.zeros(80_000, 4)) == 320_000
+    with violation("target", says="in [0, 1]"):
+        compiled(torch.ones(80_000, 4), torch.full((80_000, 4), 2.0))
+    with violation("target", says=("8", "1")):
+        compiled(torch.ones(8, 4), torch.zeros(1, 4))
+
+
+def test_failed_value_does_not_abort_a_threaded_kernel():
+    done = python(
+        """
+        import torch, tensor_contracts as tc
+        f = torch.compile(tc.contract("[n] finite", returns="[n] finite")(lambda x: x.exp() + x.sum()))
+        try:
+            f(torch.full((1_000_000,), torch.nan))
+        except RuntimeError as error:
+            print(error)
+        """,
+        OMP_NUM_THREADS="2",
+    )
+    assert "Contract violated" in done.stdout
+
+
+def test_twenty_functions_each_compile_once():
+    torch.compiler.reset()
+    graphs = Graphs()
+    for i in range(20):
+        scope = {}
+        exec(f"def f(x): return x + {i}", scope)
+        compiled = torch.compile(
+            tc.contract("[n]")(scope["f"]), backend=graphs.__call__, fullgraph=True
+        )
+        assert compiled(torch.zeros(2))[0] == compiled(torch.zeros(2))[0] == i
+    assert len(graphs) == 20
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_data_dependent_sizes_are_checked_in_the_graph(backend):
+    total = tc.contract("[n]", "[n]")(lambda x, y: x.sum() + y.sum())
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, error_on_recompile=True):
+        compiled = torch.compile(
+            lambda a, b: total(a[a > 0], b[b > 0]), fullgraph=True, backend=backend
+        )
+        assert compiled(torch.tensor([1.0, -1, 1]), torch.tensor([-1.0, 2, 2])) == 6
+        assert compiled(torch.tensor([1.0, -1, -1]), torch.tensor([-1.0, -2, 2])) == 3
+        with violation("y"):
+            compiled(torch.tensor([1.0, 1, 1]), torch.tensor([-1.0, -2, 2]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_graph_break_in_the_body_adds_no_graph(dynamic):
+    def plain(x):
+        x = x * 2
+        torch._dynamo.graph_break()
+        return x[: int(x[0])] + 1
+
+    def operations(function):
+        compiled, graphs = compile_counting(lambda x: function(x.sin().ceil()), dynamic=dynamic)
+        for _ in range(3):
+            assert compiled(torch.ones(2)).tolist() == [3, 3]
+        return compiled, graphs.operations()
+
+    compiled, with_contract = operations(tc.contract("[n] finite", returns="[n] finite")(plain))
+    with violation("return", kind="shape"):
+        compiled(torch.ones(3))
+    assert with_contract == operations(plain)[1]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_a_dynamic_batch(strict):
+    class Loss(nn.Module):
+        @tc.contract("float[b 4]", "float[b 4] in [0, b]", returns="[]")
+        def forward(self, pred, target):
+            return plain_loss(pred, target)
+
+    rows = {0: torch.export.Dim("rows")}
+    example = (torch.ones(8, 4), torch.zeros(8, 4))
+    program = torch.export.export(
+        Loss(), example, dynamic_shapes=(rows, rows), strict=strict
+    ).module()
+    assert program(torch.ones(3, 4), torch.full((3, 4), 3.0)) == 48
+    with violation("target"):
+        program(torch.ones(3, 4), torch.full((3, 4), 4.0))
+    with violation("target", kind="shape", says=("8", "1")):
+        torch.export.export(Loss(), (torch.ones(8, 4), torch.ones(1, 4)), strict=strict)
+
+
+@pytest.mark.parametrize(
+    "make", [Head, lambda: tc.contract("self.dtype[b 4] @self")(nn.Linear(4, 2))]
+)
+def test_module_compiles_and_exports(make):
+    module, x = make(), torch.rand(3, 4)
+    compiled, graphs = compile_counting(module, fullgraph=True)
+    assert torch.equal(compiled(x), module(x))
+    assert len(graphs) == 1
+    for strict in (False, True):
+        assert torch.equal(torch.export.export(module, (x,), strict=strict).module()(x), module(x))
+    with torch.autocast("cpu", torch.bfloat16):
+        compiled(x.bfloat16())
+    for wrong in (x.double(), x.to("meta")):
+        with pytest.raises(tc.ContractError):
+            compiled(wrong)
+
+
+def test_blocks_of_one_class_share_their_graph():
+    class Block(nn.Module):
+        def forward(self, x):
+            return x + 1
+
+    torch.compiler.reset()
+    graphs = Graphs()
+    for _ in range(12):
+        torch.compile(tc.contract("[n]")(Block()), backend=graphs.__call__)(torch.ones(2))
+    assert len(graphs) == 1
+
+
+def test_checkpoint_and_vmap_inside_a_compiled_function():
+    loss = box_loss("[b 4] finite")
+    step = lambda a, b: checkpoint(loss, a, b, use_reentrant=False)  # noqa: E731
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    pred = torch.ones(8, 4, requires_grad=True)
+    compiled(pred, torch.zeros(8, 4)).backward()
+    assert pred.grad.eq(2).all()
+    with violation("target"):
+        compiled(pred, torch.full((8, 4), torch.nan))
+    mapped = torch.compile(torch.vmap(loss), fullgraph=True, backend="aot_eager")
+    with pytest.warns(tc.UncheckedWarning, match="vmap"):
+        assert mapped(torch.ones(2, 8, 4), torch.zeros(2, 8, 4)).tolist() == [32, 32]
+    with violation("target", kind="shape"):
+        mapped(torch.ones(2, 8, 4), torch.zeros(2, 1, 4))
+
+
+def test_undeclared_parts_cause_no_recompile():
+    @dataclasses.dataclass
+    class Batch:
+        x: torch.Tensor
+        name: str
+
+    function = tc.contract({"x": "[n]"}, ("[n]", ...))(lambda batch, pair, step: batch.x + pair[0])
+    compiled, graphs = compile_counting(function, fullgraph=True)
+    for name in "abc":
+        compiled(Batch(torch.ones(2), name), (torch.ones(2), name), ord(name))
+    assert len(graphs) == 1
+    with violation("batch.x", kind="rank"):
+        compiled(Batch(torch.ones(2, 2), "d"), (torch.ones(2), "d"), 0)
+
+
+def test_sizes_are_read_before_the_body_changes_them():
+    @tc.contract(x="[t d]", returns="[{len(cache)}+1 t d]")
+    def grow(x, cache):
+        cache.append(x.clone())
+        return torch.stack(cache)
+
+    for function in (grow, grow, compile_counting(grow, fullgraph=True)[0]):
+        assert function(torch.ones(2, 3), [torch.ones(2, 3)]).shape == (2, 2, 3)
+
+
+def test_numpy_and_python_values_in_compiled_code():
+    function = tc.contract("np.float64[n] finite", "int[] in [0, n)", "float[]")(
+        lambda x, i, by: x[0] * by
+    )
+    compiled, _ = compile_counting(function, fullgraph=True, dynamic=True)
+    assert compiled(np.ones(3), 2, 2.0) == 2
+    with violation("i"):
+        compiled(np.ones(3), 3, 2.0)
+
+
+def test_generator_and_stacked_decorator_in_compiled_code():
+    @tc.contract("[b d]", returns="[d]")
+    def rows(x):
+        yield from (x[0], x[1])
+
+    @tc.contract(x="[b 3]")
+    @torch.no_grad()
+    def total(x):
+        return sum(row for row in rows(x))
+
+    compiled, _ = compile_counting(total, fullgraph=True)
+    assert compiled(x=torch.ones(2, 3)).tolist() == [2, 2, 2]
+    with violation("x"):
+        compiled(x=torch.ones(2, 4))
+
+
+def test_contract_above_a_compiled_function_is_kept():
+    function = tc.contract("[2]")(torch.compile(lambda x: x + 1, backend="eager"))
+    with violation("x"):
+        torch.compile(function, backend="eager")(torch.ones(3))
+
+
+def test_modes_in_compiled_code():
+    compiled, graphs = compile_counting(box_loss("[b 4] finite"), fullgraph=True)
+    bad = torch.ones(8, 4), torch.zeros(1, 4)
+    with tc.configure(mode="off"):
+        assert compiled(*bad) == 32
+    with tc.configure(mode="warn", values_every=0), pytest.warns(tc.ContractWarning):
+        assert compiled(*bad) == 32
+    with tc.configure(mode="warn"), pytest.warns(tc.UncheckedWarning, match="cannot log"):
+        compiled(torch.ones(8, 4), torch.zeros(8, 4))
+    with violation("target"):
+        compiled(*bad)
+    graphs.clear()
+    for every in (1, 3, 3, 3):
+        with tc.configure(values_every=every), violation("target"):
+            compiled(torch.ones(8, 4), torch.full((8, 4), torch.nan))
+    assert len(graphs) == 1
+
+
+def test_first_use_of_the_package_may_be_inside_a_trace():
+    done = python("""
+        import torch, tensor_contracts as tc
+        @torch.compile(fullgraph=True, backend="eager")
+        def first(xs):
+            return tc.check(xs, tc.Each("float[n]", 2))[0] + 1
+        print(first([torch.ones(1), torch.ones(1)]).item())
+    """)
+    assert done.stdout == "2.0\n"

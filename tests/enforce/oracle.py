@@ -1,0 +1,176 @@
+"""A deliberately naive judge: it tries every value of every name. It shares no code with ours."""
+
+import itertools
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from hypothesis import strategies as st
+
+SIZES = range(5)
+GROUPS = {"": "fiub", "float": "f", "integer": "iu", "int": "i", "bool": "b"}
+DTYPES = ["float32", "float16", "int32", "int8", "uint8", "bool"]
+AXES = [
+    "a",
+    "b",
+    "a",
+    "b",
+    "_",
+    "0",
+    "1",
+    "2",
+    "#a",
+    "#b",
+    "2*a",
+    "a+1",
+    "a+b",
+    "a*b",
+    "b-1",
+    "a//2",
+]
+RUNS = ["...", "*s", "*#s"]
+BOUNDS = [
+    "-inf",
+    "-129",
+    "-128",
+    "-1",
+    "0",
+    "0.5",
+    "1",
+    "a",
+    "127",
+    "128",
+    "255",
+    "256",
+    "2147483647",
+    "inf",
+]
+
+
+class Option(NamedTuple):
+    dtype: str
+    axes: tuple
+    finite: bool
+    intervals: tuple
+
+    def __str__(self):
+        within = " or ".join(f"{a}{low}, {high}{b}" for a, low, high, b in self.intervals)
+        return f"{self.dtype}[{', '.join(self.axes)}]{' finite' * self.finite}{' in ' * bool(within)}{within}"
+
+
+@st.composite
+def intervals(draw):
+    low, high = sorted(
+        draw(st.lists(st.sampled_from(range(len(BOUNDS))), min_size=2, max_size=2, unique=True))
+    )
+    return draw(st.sampled_from("[(")), BOUNDS[low], BOUNDS[high], draw(st.sampled_from("])"))
+
+
+@st.composite
+def options(draw):
+    axes = draw(st.lists(st.sampled_from(AXES), max_size=2))
+    if draw(st.integers(0, 3)) == 0:
+        axes.insert(draw(st.integers(0, len(axes))), draw(st.sampled_from(RUNS)))
+    dtype = draw(st.sampled_from(["", "", *GROUPS, *DTYPES]))
+    clauses = draw(st.lists(intervals(), max_size=2)) if draw(st.integers(0, 2)) == 0 else ()
+    return Option(dtype, tuple(axes), draw(st.integers(0, 4)) == 0, tuple(clauses))
+
+
+@st.composite
+def arrays(draw, option, a, b, run):
+    """An array that fits `option`, but for a slip now and then."""
+    slip = lambda: draw(st.integers(0, 11)) == 0  # noqa: E731
+    shape = []
+    for axis in option.axes:
+        if axis in RUNS:
+            shape += [1 if "#" in axis and draw(st.booleans()) else size for size in run][slip() :]
+        elif axis == "_" or slip():
+            shape.append(draw(st.sampled_from(SIZES)))
+        else:
+            shape.append(max(0, eval(axis.lstrip("#"), {"a": a, "b": b})))
+    shape += [1] * slip()
+    dtype = draw(
+        st.sampled_from([d for d in DTYPES if dtype_fits(option, d)] if not slip() else DTYPES)
+    )
+    kind = np.dtype(dtype).kind
+    if kind == "f":
+        pool = [0, 0.5, 1, -1, 2, 127, 256, math.nan, math.inf, -math.inf]
+    else:
+        pool = [0, 1] if kind == "b" else [0, 1, 2, np.iinfo(dtype).min, np.iinfo(dtype).max]
+    values = draw(st.lists(st.sampled_from(pool), min_size=1, max_size=2))
+    return np.resize(np.array(values, dtype), shape)
+
+
+@st.composite
+def cases(draw):
+    """Specs for two arguments and a result, and some calls. `a` and `b` come in a last argument."""
+    specs = [draw(st.lists(options(), min_size=1, max_size=most)) for most in (2, 2, 1)]
+    calls = []
+    for _ in range(3):
+        a, b = draw(st.sampled_from(SIZES)), draw(st.sampled_from(SIZES))
+        run = draw(st.lists(st.sampled_from(SIZES), max_size=2))
+        values = [draw(arrays(draw(st.sampled_from(spec)), a, b, run)) for spec in specs]
+        calls.append((*values, np.zeros((a, b, *run), "float32")))
+    return specs, calls
+
+
+ANCHOR = Option("", ("a", "b", "*s"), False, ())
+
+
+def dtype_fits(option, dtype):
+    if option.dtype in GROUPS:
+        return np.dtype(dtype).kind in GROUPS[option.dtype]
+    return dtype == option.dtype
+
+
+def shape_fits(option, shape, names, run):
+    at = next((i for i, axis in enumerate(option.axes) if axis in RUNS), None)
+    axes, shape = list(option.axes), list(shape)
+    if at is not None:
+        stop = len(shape) - (len(axes) - at - 1)
+        if stop < at:
+            return False
+        mine, kind = tuple(shape[at:stop]), axes.pop(at)
+        del shape[at:stop]
+        stretches = len(mine) <= len(run) and all(
+            m in (1, r) for m, r in zip(mine[::-1], run[::-1], strict=False)
+        )
+        if not {"...": True, "*s": mine == run, "*#s": stretches}[kind]:
+            return False
+    return len(axes) == len(shape) and all(
+        axis == "_" or size == eval(axis.lstrip("#"), dict(names)) or (axis[0] == "#" and size == 1)
+        for axis, size in zip(axes, shape, strict=True)
+    )
+
+
+def value_fits(option, value, names):
+    if option.finite and not math.isfinite(value):
+        return False
+
+    def inside(opening, low, high, closing):
+        low, high = (eval(bound, {"inf": math.inf, **names}) for bound in (low, high))
+        exact = Fraction(value) if math.isfinite(value) else value
+        return (low < exact or (low == exact and opening == "[")) and (
+            exact < high or (exact == high and closing == "]")
+        )
+
+    return not option.intervals or any(inside(*interval) for interval in option.intervals)
+
+
+def passes(specs, arrays):
+    """Whether some value of `a`, `b` and `*s` makes every array fit one of its options."""
+    runs = [run for rank in range(3) for run in itertools.product(SIZES, repeat=rank)]
+    for a, b, run in itertools.product(SIZES, SIZES, runs):
+        names = {"a": a, "b": b}
+        if all(
+            any(
+                shape_fits(option, array.shape, names, run)
+                and dtype_fits(option, array.dtype.name)
+                and all(value_fits(option, value, names) for value in set(array.ravel().tolist()))
+                for option in spec
+            )
+            for spec, array in zip(specs[::-1], arrays[::-1], strict=True)
+        ):
+            return True
+    return False
