@@ -1,0 +1,113 @@
+"""Telling the kinds of dataset apart, without importing the libraries that define them."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import operator
+import sys
+from typing import Any
+
+KEEPS_SAMPLES = frozenset(
+    {"filter", "flatten_indices", "repeat", "select", "shard", "shuffle", "skip", "sort", "take"}
+)
+"""The methods of a Hugging Face dataset that choose or reorder samples, and change none."""
+
+
+def derives(cls: type, package: str, *names: str) -> bool:
+    """Whether `cls` derives from one of the classes `names` of `package`."""
+    return any(
+        base.__name__ in names and str(base.__module__).partition(".")[0] == package
+        for base in cls.__mro__
+    )
+
+
+def is_tf_data(value: Any) -> bool:
+    return derives(type(value), "tensorflow", "DatasetV2")
+
+
+def is_hugging_face(cls: type) -> bool:
+    return derives(cls, "datasets", "Dataset", "IterableDataset")
+
+
+def is_map_style(cls: type) -> bool:
+    """Whether `[index]` gives a sample. Iterable datasets have that method too, for other ends."""
+    streams = derives(cls, "torch", "IterableDataset") or derives(cls, "datasets", "IterableDataset")
+    owner = next((base for base in cls.__mro__ if "__getitem__" in vars(base)), None)
+    if streams or owner is None:
+        return False
+    return not (owner.__module__ == "torch.utils.data.dataset" and owner.__name__ == "Dataset")
+
+
+def length_of(source: Any) -> int | None:
+    """The length that `source` claims, if it claims one."""
+    try:
+        if derives(source.__class__, "keras", "PyDataset"):
+            return None if source.num_batches is None else int(source.num_batches)
+        return len(source)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def is_endless(source: Any) -> bool:
+    """Whether `source` is known never to end."""
+    cls = source.__class__
+    if is_tf_data(source):
+        return bool(source.cardinality() == sys.modules["tensorflow"].data.INFINITE_CARDINALITY)
+    if derives(cls, "keras", "PyDataset"):
+        return length_of(source) is None
+    if derives(cls, "torch", "DataLoader"):
+        return any(map(is_endless, (source.dataset, source.sampler, source.batch_sampler)))
+    if derives(cls, "datasets", "IterableDataset"):
+        return _repeats_for_ever(source)
+    if cls is itertools.repeat:
+        return operator.length_hint(source, -1) < 0
+    return cls in (itertools.count, itertools.cycle)
+
+
+def _repeats_for_ever(dataset: Any) -> bool:
+    """Hugging Face keeps a stream's steps in undocumented attributes."""
+    step = getattr(dataset, "_ex_iterable", None)
+    while step is not None and type(step).__name__ != "TakeExamplesIterable":
+        if getattr(step, "num_times", 1) is None:
+            return True
+        step = getattr(step, "ex_iterable", None)
+    return False
+
+
+def beneath_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """The dataset beneath any `Subset`, and the index there."""
+    while derives(dataset.__class__, "torch", "Subset"):
+        dataset, index = dataset.dataset, dataset.indices[index]
+    try:
+        index = operator.index(index)
+    except TypeError:
+        return dataset, index
+    return dataset, index + (length_of(dataset) or 0) if index < 0 else index
+
+
+def part_holding(dataset: Any, index: Any) -> tuple[int, Any, int] | None:
+    """For a `ConcatDataset`: the number of the part that holds `index`, the part, the index there."""
+    if not derives(dataset.__class__, "torch", "ConcatDataset"):
+        return None
+    part = bisect.bisect_right(dataset.cumulative_sizes, index)
+    return part, dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0)
+
+
+def parts_of(dataset: Any) -> list[Any]:
+    """The datasets whose samples `dataset` hands on unchanged."""
+    cls = dataset.__class__
+    if not str(cls.__module__).startswith("torch."):
+        return []
+    if cls.__name__ == "Subset":
+        return [dataset.dataset]
+    joins = cls.__name__ in ("ConcatDataset", "ChainDataset")
+    return list(dataset.datasets) if joins and isinstance(dataset.datasets, (list, tuple)) else []
+
+
+def ranks() -> tuple[int, int]:
+    """This process's rank in a `torch.distributed` job, and the number of ranks."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+        return 0, 1
+    return int(distributed.get_rank()), int(distributed.get_world_size())

@@ -1,0 +1,194 @@
+"""`tc.dataset`: a contract on every sample."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from tensor_contracts.backends import datasets
+from tensor_contracts.data.origins import name_of
+from tensor_contracts.data.proxies import CheckedIterator, checked
+from tensor_contracts.data.samples import HELD, NO_SIZES, ROOT, SampleContract
+from tensor_contracts.enforce import frames
+from tensor_contracts.spec import annotations
+from tensor_contracts.spec.errors import SpecError
+from tensor_contracts.spec.structures import Spec, Written, written
+
+if TYPE_CHECKING:
+    from tensor_contracts.spec.structures import SpecLike
+
+T = TypeVar("T")
+UNCHECKED = "_tensor_contracts_unchecked"
+"""The attribute under which a `tf.data` pipeline has the one that it checks."""
+_POSITION = "_tensor_contracts_position"
+
+
+@overload
+def dataset(spec: SpecLike = None, /) -> Callable[[T], T]: ...  # type: ignore[overload-overlap]
+@overload
+def dataset(spec: T, /) -> T: ...
+def dataset(spec: Any = None, /) -> Any:
+    """Check each sample of a dataset against `spec`, and name the one that fails.
+
+    Decorates a dataset class, an instance, a generator function or a `tf.data.Dataset`. Bare,
+    it reads the return annotation of `__getitem__` or `__iter__`.
+    """
+    if spec is None:
+        return functools.partial(_apply, None)
+    if spec is ... or issubclass(type(spec), (str, Spec, tuple, list, Mapping)):
+        form = written(spec)
+        SampleContract(form)  # so that a faulty spec is refused here
+        return functools.partial(_apply, form)
+    return _apply(None, spec)
+
+
+def _apply(form: Written | None, target: Any) -> Any:
+    is_function = inspect.isroutine(target) or isinstance(target, functools.partial)
+    cls = target if isinstance(target, type) else target.__class__
+    indexed = datasets.is_map_style(cls)
+    if not is_function and (issubclass(cls, (str, bytes)) or not (indexed or _iterates(cls))):
+        raise TypeError(
+            "tc.dataset takes a dataset, its class or a generator function, "
+            f"but {cls.__name__} has no __getitem__ or __iter__ that gives samples."
+        )
+    if is_function and getattr(target, "__name__", "") == "__getitem__":
+        return _checking_item(target, _contract(form, target, False))
+    if is_function:
+        return _on_function(target, _contract(form, target, True))
+    contract = _contract(form, cls.__getitem__ if indexed else cls.__iter__, not indexed)
+    if isinstance(target, type):
+        return _on_class(target, contract, indexed)
+    return _on_instance(target, contract)
+
+
+def _iterates(cls: type) -> bool:
+    return getattr(cls, "__iter__", None) is not None
+
+
+def _contract(form: Written | None, method: Any, yields: bool) -> SampleContract:
+    if form is not None:
+        return SampleContract(form)
+    name = getattr(method, "__qualname__", "the function")
+
+    def read() -> Written:
+        found = _annotations(method, yields)
+        if "return" not in found.forms:
+            why = found.skipped.get("return", "it holds no spec")
+            raise SpecError(
+                f"tc.dataset was given no spec, and cannot take one from the return annotation "
+                f"of {name}: {why}. Write tc.dataset(spec)(dataset)."
+            )
+        return found.forms["return"]
+
+    # A postponed annotation may name what is defined further down.
+    return SampleContract(read if "return" in _annotations(method, yields).skipped else read())
+
+
+def _annotations(method: Any, yields: bool) -> annotations.Annotated:
+    method = inspect.unwrap(method)
+    if not inspect.isfunction(method):
+        return annotations.NO_ANNOTATIONS
+    signature = inspect.signature(method)
+    if yields and not inspect.isgeneratorfunction(method):
+        # Its annotation is that of a generator, and is read as one.
+        method = type(method)(_generator.__code__, method.__globals__)
+    return annotations.read(method, signature)
+
+
+def _generator() -> Iterator[None]:
+    yield
+
+
+def _on_instance(source: Any, contract: SampleContract) -> Any:
+    return _on_pipeline(source, contract) if datasets.is_tf_data(source) else checked(source, contract)
+
+
+def _on_function(function: Any, contract: SampleContract) -> Any:
+    name = getattr(function, "__qualname__", "the generator").rpartition("<locals>.")[2]
+
+    @functools.wraps(function)
+    def generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with contextlib.closing(function(*args, **kwargs)) as samples:
+            yield from CheckedIterator(samples, contract, name)
+
+    @functools.wraps(function)
+    def factory(*args: Any, **kwargs: Any) -> Any:
+        return _apply(contract.checker.form, function(*args, **kwargs))
+
+    wrapper = generator if inspect.isgeneratorfunction(function) else factory
+    setattr(wrapper, HELD, contract)
+    return wrapper
+
+
+def _checking_item(original: Any, contract: SampleContract) -> Any:
+    @functools.wraps(original)
+    def __getitem__(self: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        sample = original(self, key, *args, **kwargs)
+        contract.at(sample, self, key)
+        return sample
+
+    setattr(__getitem__, HELD, contract)
+    return __getitem__
+
+
+def _on_class(cls: Any, contract: SampleContract, indexed: bool) -> Any:
+    """Change `cls` in place, so that its instances pickle as they did."""
+    fetch, iterate, step = (getattr(cls, n, None) for n in ("__getitems__", "__iter__", "__next__"))
+
+    def is_ours(self: Any) -> bool:
+        """A subclass with its own `__getitem__` may make other samples out of these."""
+        return not indexed or type(self).__getitem__ is cls.__getitem__
+
+    def __getitems__(self: Any, keys: Any) -> Any:
+        samples = fetch(self, keys)  # type: ignore[misc]
+        if is_ours(self):
+            contract.each_at(samples, self, keys)
+        return samples
+
+    def __iter__(self: Any) -> Any:
+        samples = iterate(self)  # type: ignore[misc]
+        if samples is self:
+            getattr(self, "__dict__", {}).pop(_POSITION, None)
+            return self
+        return CheckedIterator(samples, contract, name_of(self)) if is_ours(self) else samples
+
+    def __next__(self: Any) -> Any:
+        sample, own = step(self), getattr(self, "__dict__", {})  # type: ignore[misc]
+        position = own[_POSITION] = own.get(_POSITION, -1) + 1
+        contract.at_position(sample, name_of(self), position)
+        return sample
+
+    if indexed:
+        cls.__getitem__ = _checking_item(cls.__getitem__, contract)
+    keyed = issubclass(cls, Mapping)
+    for original, method in ((fetch, __getitems__), (iterate, __iter__), (step, __next__)):
+        if callable(original) and not (keyed and method is __iter__):
+            name = method.__name__
+            setattr(cls, name, functools.wraps(original)(method))
+            setattr(method, HELD, contract)
+    return cls
+
+
+def _on_pipeline(pipeline: Any, contract: SampleContract) -> Any:
+    from tensor_contracts.backends.tensorflow import data
+
+    title = f"the dataset of {frames.caller()}"
+    doubtful = data.runs_python(pipeline)
+
+    def check(element: Any, position: Any) -> Any:
+        def judge(value: Any) -> Any:
+            where = (", element ", position)
+            return contract.checker.judge(
+                value, NO_SIZES, ROOT, lambda: title, context=where, learn=False
+            )[0]
+
+        if doubtful and not contract.match(element, False)[1].faults:
+            return data.doubting_shapes(element, judge)
+        return judge(element)
+
+    result = data.map_with_position(pipeline, check)
+    vars(result).update({HELD: contract, UNCHECKED: pipeline})
+    return result

@@ -1,0 +1,122 @@
+"""Holding samples to one spec."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tensor_contracts.backends import datasets
+from tensor_contracts.data.origins import name_of, origin_in
+from tensor_contracts.enforce import frames
+from tensor_contracts.enforce.checker import Checker, Sizes
+from tensor_contracts.enforce.errors import ContractError
+from tensor_contracts.enforce.matcher import Matcher
+from tensor_contracts.enforce.settings import settings
+from tensor_contracts.enforce.verdict import warn_unchecked
+from tensor_contracts.spec.structures import Written
+
+ROOT = "sample"
+HELD = "_tensor_contracts_samples"
+"""The attribute under which a dataset's method, a proxy or a pipeline has its contract."""
+NO_SIZES: Mapping[str, Any] = {}
+
+
+class _Audited(threading.local):
+    """The spec that an audit on this thread checks itself, so that a dataset lets samples by."""
+
+    form: Written | None = None
+
+
+audited = _Audited()
+
+
+class SampleContract:
+    """`form` may be a function that gives the spec, called when the first sample is checked."""
+
+    def __init__(self, form: Written | Callable[[], Written]) -> None:
+        self._form = form
+        if not callable(form):
+            self.checker = Checker(form, sample=True)
+
+    def __getattr__(self, name: str) -> Checker:
+        if name != "checker" or not callable(self._form):
+            raise AttributeError(name)
+        self.checker = Checker(self._form(), sample=True)
+        return self.checker
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SampleContract, (self.checker.form,)
+
+    def at(self, sample: Any, dataset: Any, key: Any) -> None:
+        """Check `sample`, which is `dataset[key]`."""
+        checker = self.checker
+        if settings.off or checker.fast(sample, NO_SIZES, checker.schedule) is not None:
+            return
+        if isinstance(key, (slice, list, range)) or getattr(key, "ndim", 0):
+            return self._several(sample, dataset, key)
+        if isinstance(key, str) and datasets.is_hugging_face(dataset.__class__):
+            return  # a column
+        origin = origin_in(dataset, key)
+        self._judge(sample, origin.title, key if origin.index is None else origin.index)
+
+    def each_at(self, samples: Any, dataset: Any, keys: Iterable[Any]) -> None:
+        """Check what `dataset.__getitems__(keys)` gave."""
+        keys = list(keys)
+        if not (isinstance(samples, list) and len(samples) == len(keys)):
+            return self._unchecked(dataset, "its __getitems__ gives no list of samples")
+        for key, sample in zip(keys, samples, strict=True):
+            self.at(sample, dataset, key)
+
+    def at_position(self, sample: Any, stream: str, position: int) -> None:
+        checker = self.checker
+        if not settings.off and checker.fast(sample, NO_SIZES, checker.schedule) is None:
+            self._judge(sample, f"sample {position} of {stream}", position)
+
+    def match(self, sample: Any, values: bool = True) -> tuple[Sizes, Matcher]:
+        """The sizes that `sample` binds, and the match with its faults. Nothing is raised."""
+        matcher = Matcher(self.checker.declaration, {}, values, values)
+        matcher.run([(ROOT, self.checker.node, sample)])
+        if not (matcher.faults or matcher.open or matcher.skipped):
+            self.checker.learn(sample, NO_SIZES)
+        bound = matcher.bindings.sizes.items()
+        return {key: one.size for key, one in bound if isinstance(key, str)}, matcher
+
+    def _judge(self, sample: Any, title: str, index: Any) -> None:
+        if audited.form == self.checker.form:
+            self.match(sample)  # which teaches the fast path
+            return
+        try:
+            self.checker.judge(sample, NO_SIZES, ROOT, lambda: title, index=index)
+        except ContractError:
+            frames.trim_traceback()
+            raise
+
+    def _several(self, fetched: Any, dataset: Any, keys: Any) -> None:
+        if isinstance(keys, slice) and isinstance(dataset, (list, tuple)):
+            self.each_at(list(fetched), dataset, range(len(dataset))[keys])
+        elif not _called_by("__getitems__") and self.match(fetched)[1].faults:
+            self._unchecked(dataset, "it was indexed with a slice or a list, which gives no sample")
+
+    def _unchecked(self, dataset: Any, why: str) -> None:
+        if not settings.off:
+            warn_unchecked(self.checker.declaration, name_of(dataset), [(why, f"the spec: {why}")])
+
+
+def _called_by(method: str) -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != method:
+        frame = frame.f_back
+    return frame is not None
+
+
+def declared_by(dataset: Any) -> Written | None:
+    """The spec that every sample of `dataset` is held to, if there is one."""
+    method = "__getitem__" if datasets.is_map_style(dataset.__class__) else "__iter__"
+    contract = getattr(dataset, "__dict__", {}).get(HELD)
+    contract = contract or getattr(getattr(type(dataset), method, None), HELD, None)
+    if isinstance(contract, SampleContract):
+        return contract.checker.form
+    forms = set(map(declared_by, datasets.parts_of(dataset)))
+    return forms.pop() if len(forms) == 1 else None
