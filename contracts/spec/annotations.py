@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import inspect
-import re
-import types
-import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensor_contracts.spec.structures import Spec, Written, any_of, written
+from tensor_contracts.spec import postponed
+from tensor_contracts.spec.structures import Written
+from tensor_contracts.spec.translation import Problem, Translator
 
-_OPENS_A_SPEC = re.compile(r"\s*[\w.|]*\[")
+RECORD = "__fields_of__"
+"""On a function that stands for the fields of a class, the attribute that holds the class."""
+
+_PLAIN = frozenset(map(id, (inspect.Parameter.empty, None, Any, int, float, bool, str)))
 
 
 class Annotated(NamedTuple):
-    """By parameter, and under "return": the specs found, and why an annotation was not read."""
+    """By parameter, and under "return": the specs found, and why some or all of one was not."""
 
     forms: dict[str, Written]
     skipped: dict[str, str]
@@ -25,36 +27,78 @@ NO_ANNOTATIONS = Annotated({}, {})
 
 
 def has_annotations(function: Callable[..., Any]) -> bool:
-    return bool(getattr(inspect.unwrap(function), "__annotations__", None))
+    inner = inspect.unwrap(function)
+    return not inspect.isfunction(inner) or bool(inner.__annotations__)
+
+
+def hints_of(signature: inspect.Signature) -> dict[str, Any]:
+    """Each annotation as it was written."""
+    hints = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+    hints["return"] = signature.return_annotation
+    return {name: hint for name, hint in hints.items() if hint is not signature.empty}
+
+
+def scope_for(function: Callable[..., Any], name: str) -> postponed.Scope:
+    """Where the annotation of `name` was written."""
+    cls = getattr(function, "__dict__", {}).get(RECORD)
+    return postponed.scope_of(function) if cls is None else postponed.scope_of_field(cls, name)
 
 
 def read(function: Callable[..., Any], signature: inspect.Signature) -> Annotated:
     """The specs in the annotations of `function`, postponed ones included."""
-    hints = {name: parameter.annotation for name, parameter in signature.parameters.items()}
-    hints["return"] = signature.return_annotation
-    namespace = getattr(inspect.unwrap(function), "__globals__", {})
     found = Annotated({}, {})
-    for name, hint in hints.items():
-        try:
-            hint = eval(hint, namespace) if isinstance(hint, str) else hint
-        except (NameError, AttributeError) as error:
-            found.skipped[name] = str(error)
-        else:
-            form = form_of(hint)
-            if form is not None:
-                found.forms[name] = form
+    for name, (form, problems) in _translate(function, signature, guess=False).items():
+        if form is not None:
+            found.forms[name] = form
+        if problems:
+            found.skipped[name] = _explained(problems)
     return found
 
 
-def form_of(hint: Any) -> Written | None:
-    """The spec in one annotation, if it holds any."""
-    origin, args = typing.get_origin(hint), typing.get_args(hint)
-    if origin is typing.Annotated:
-        for extra in args[1:]:
-            if isinstance(extra, Spec) or (isinstance(extra, str) and _OPENS_A_SPEC.match(extra)):
-                return written(extra)
-    if origin in (typing.Union, types.UnionType):
-        forms = ["None" if arg is type(None) else form_of(arg) for arg in args]
-        if any(form not in (None, "None") for form in forms):
-            return any_of(*(form or "..." for form in forms))
-    return None
+def worth_reporting(
+    function: Callable[..., Any], signature: inspect.Signature, has_specs: bool
+) -> dict[str, str]:
+    """What `read` skips, less the annotations that hold no spec.
+
+    The module's source tells of most names that did not resolve. One that it says nothing of
+    counts as a spec, unless the contract `has_specs` that are given to it as arguments.
+    """
+    plain, guessed = (_translate(function, signature, guess) for guess in (False, True))
+    return {
+        name: _explained(problems)
+        for name, (form, problems) in plain.items()
+        if problems
+        and (
+            guessed[name][0] != form
+            or any(one.evident for one in problems)
+            or any(one.evident or not has_specs for one in guessed[name][1])
+        )
+    }
+
+
+def _explained(problems: list[Problem]) -> str:
+    return "; ".join(list(dict.fromkeys(problem.why for problem in problems))[:3])
+
+
+def _translate(
+    function: Callable[..., Any],
+    signature: inspect.Signature,
+    guess: bool,
+    renamed: frozenset[str] = frozenset(),
+) -> dict[str, tuple[Written | None, list[Problem]]]:
+    translator = Translator(frozenset(signature.parameters), renamed, guess)
+    inner = inspect.unwrap(function)
+    yields = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
+    is_record, scope = RECORD in getattr(function, "__dict__", ()), postponed.scope_of(function)
+    found = {
+        name: translator.read(
+            hint, scope_for(function, name) if is_record else scope, yields and name == "return"
+        )
+        for name, hint in hints_of(signature).items()
+        if id(hint) not in _PLAIN
+    }
+    # To jaxtyping, b and *b are two names.
+    clashes = translator.single & translator.variadic
+    if clashes and not renamed:
+        return _translate(function, signature, guess, frozenset(clashes))
+    return found

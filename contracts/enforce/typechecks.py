@@ -1,0 +1,260 @@
+"""`types=True`: beartype on the annotations that hold no spec."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Callable, Collection
+from typing import Any
+
+from tensor_contracts.backends import tracing
+from tensor_contracts.backends.lookup import describe
+from tensor_contracts.backends.protocol import Unchecked
+from tensor_contracts.backends.tracing import machinery
+from tensor_contracts.enforce import frames, report, source
+from tensor_contracts.enforce.errors import (
+    ContractError,
+    ContractWarning,
+    UncheckedWarning,
+    Violation,
+)
+from tensor_contracts.enforce.parameters import MANY_KEYWORDS, MANY_POSITIONS, Parameters
+from tensor_contracts.enforce.settings import settings
+from tensor_contracts.spec import annotations, dtypes
+from tensor_contracts.spec.erasure import without_specs
+from tensor_contracts.spec.errors import SpecError
+from tensor_contracts.spec.postponed import Unresolved
+
+try:
+    import beartype
+    from beartype.door import is_bearable
+    from beartype.roar import BeartypeException
+    from beartype.vale import Is
+except ImportError as error:
+    raise SpecError(
+        "types=True needs beartype: pip install 'tensor-contracts[beartype]'"
+    ) from error
+
+_MAX_TEXT = 80
+
+
+class _Misfit(Exception):
+    """Raised from inside beartype's check, with the name of the value that failed it."""
+
+
+def guard(
+    body: Callable[..., Any], signature: inspect.Signature, declared: Collection[str], title: str
+) -> Callable[..., Any]:
+    """`body`, with beartype's checks. Where a name is `declared`, its tensors are left out.
+
+    For a generator function this gives the generator itself, once the arguments have passed.
+    """
+    hints = {}
+    for name, hint in annotations.hints_of(signature).items():
+        try:
+            hints[name] = without_specs(hint, annotations.scope_for(body, name), name in declared)
+        except Unresolved:
+            continue  # the contract has warned of it
+    if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
+        hints.pop("return", None)
+    hints = {name: hint for name, hint in hints.items() if hint is not Any}
+    return _Guard(body, hints, title).function if hints else body
+
+
+class _Guard:
+    """What the generated function knows as `_tc`."""
+
+    def __init__(self, body: Callable[..., Any], hints: dict[str, Any], title: str) -> None:
+        self.body, self.title = body, title
+        self._parameters, self._warned = Parameters(body), set[str]()
+        self._configuration = _configuration()
+        self._hints = {name: hint for name, hint in hints.items() if self._is_usable(name, hint)}
+        slots = tuple(self._parameters.slots.values())
+        self.arguments = self._stub(
+            source.Shape(slots, "function").header(),
+            {name: name for name in self._hints if name != "return"},
+        )
+        self.result = self._stub("def contracted(result):", {"result": "return"})
+        form = "coroutine" if inspect.iscoroutinefunction(body) else "function"
+        shape = source.Shape(slots if self._parameters.exact else source.PASS_THROUGH, form)
+        self.function = self._generated(shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Guard, (self.body, self._hints, self.title)
+
+    def _is_usable(self, name: str, hint: Any) -> bool:
+        try:
+            is_bearable(None, hint, conf=self._configuration)
+        except BeartypeException as error:
+            why = f"the type of {name}: beartype cannot check it ({str(error)[:200]})"
+            frames.warn(UncheckedWarning(f"Not checked in {self.title}:\n  {why}."))
+            return False
+        return True
+
+    def _stub(self, header: str, names: dict[str, str]) -> Any:
+        """A function that does nothing, under beartype.
+
+        Dynamo cannot trace beartype's way of failing. So each hint ends in an alternative of
+        ours, which is tried only when the hint has failed.
+        """
+        stub = types.FunctionType(source.compile_function([header, "    pass"]), {})
+        if "return" not in names.values():
+            defaults = self._parameters.signature.parameters.values()
+            given = [p for p in defaults if p.default is not p.empty]
+            stub.__defaults__ = tuple(p.default for p in given if p.kind < p.VAR_POSITIONAL)
+            stub.__kwdefaults__ = {p.name: p.default for p in given if p.kind == p.KEYWORD_ONLY}
+        stub.__module__ = __name__
+        stub.__annotations__ = {
+            parameter: typing.Union[self._hints[name], self._last_resort(name)]  # noqa: UP007
+            for parameter, name in names.items()
+            if name in self._hints
+        }
+        checked: Any = beartype.beartype(conf=self._configuration)(stub)
+        checked.autograph_info__ = None
+        return checked
+
+    def _last_resort(self, name: str) -> Any:
+        default = self._parameters.defaults.get(name, NotImplemented)
+
+        def is_default(value: Any) -> bool:
+            if value is not default:
+                raise _Misfit(name, type(value).__name__)
+            return True
+
+        # beartype caches a hint by its text.
+        is_default.__qualname__ = is_default.__name__ = f"is_default_{id(self)}_{name}"
+        return typing.Annotated[object, Is[is_default]]
+
+    def _generated(self, shape: source.Shape) -> Callable[..., Any]:
+        arguments = shape.forwarded()
+        call = f"{'await ' * (shape.form == 'coroutine')}_tc.body({arguments})"
+        checks = [f"_tc.check_arguments({arguments})"] if set(self._hints) - {"return"} else []
+        checks.append(
+            f"return _tc.check_result({call})" if "return" in self._hints else f"return {call}"
+        )
+        lines = [shape.header(), *source.indent(checks)]
+        code = source.compile_function(lines, source.register(f"{self.title}, types", lines))
+        scope = getattr(self.body, "__globals__", None) or globals()
+        function = types.FunctionType(code, scope, closure=(types.CellType(self),))
+        if self._parameters.exact:
+            function.__defaults__ = self.body.__defaults__
+            function.__kwdefaults__ = self.body.__kwdefaults__
+        return function
+
+    @machinery
+    def check_arguments(self, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            return None if settings.off else self.arguments(*args, **kwargs)
+        except _Misfit as misfit:
+            name, got = misfit.args
+        except TypeError:
+            return  # the call does not fit the signature, which the body or the contract will say
+        if tracing.compiling():
+            _fail_in_trace(self, name, got, settings.mode)
+        else:
+            slots = [slot for slot in self._parameters.slots.values() if slot.name in self._hints]
+            self._explain({slot.name: self._parameters.pick(slot, args, kwargs) for slot in slots})
+
+    @machinery
+    def check_result(self, result: Any) -> Any:
+        try:
+            if not settings.off:
+                self.result(result)
+            return result
+        except _Misfit as misfit:
+            name, got = misfit.args
+        if tracing.compiling():
+            _fail_in_trace(self, name, got, settings.mode)
+        else:
+            self._explain({"return": result})
+        return result
+
+    def _explain(self, values: dict[str, Any]) -> None:
+        faults = []
+        for name, value in values.items():
+            slot, entries = self._parameters.slots.get(name), [(name, value)]
+            if slot is not None and slot.kind in (MANY_POSITIONS, MANY_KEYWORDS):
+                items = value.items() if slot.kind == MANY_KEYWORDS else enumerate(value)
+                entries = [(f"{name}[{key!r}]", item) for key, item in items]
+            elif slot is not None and value is self._parameters.defaults[name]:
+                continue
+            hint = self._hints[name]
+            faults += [
+                Violation(path, "type", _shown(hint), _described(item))
+                for path, item in entries
+                if not any(
+                    is_bearable(one, hint, conf=self._configuration) for one in _passes_for(item)
+                )
+            ]
+        self.fail(faults, settings.mode)
+
+    def fail(self, faults: list[Violation], mode: str) -> None:
+        sentences = [f"{one.path} is {one.actual}, not {one.expected}." for one in faults[:10]]
+        text = "\n".join([report.heading(self.title), *sentences])
+        if faults and mode == "raise":
+            raise ContractError(text, faults)
+        places = {fault.path.partition("[")[0] for fault in faults}
+        if not places <= self._warned:
+            self._warned |= places
+            frames.warn(ContractWarning(text))
+
+    def expected(self, name: str) -> str:
+        return _shown(self._hints[name])
+
+
+def _fail_in_trace(guard: _Guard, name: str, got: str, mode: str) -> bool:
+    guard.fail([Violation(name, "type", guard.expected(name), f"of type {got}")], mode)
+    return True
+
+
+_fail_in_trace._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _configuration() -> beartype.BeartypeConf:
+    return _configured(getattr(sys.modules.get("torch"), "SymInt", None))
+
+
+@functools.cache
+def _configured(symbolic_int: Any) -> beartype.BeartypeConf:
+    """A random draw cannot be traced, and `torch.export` passes symbols for sizes."""
+    overrides = {} if symbolic_int is None else {int: int | symbolic_int}
+    return beartype.BeartypeConf(
+        is_random=False, is_pep484_tower=True, hint_overrides=beartype.FrozenDict(overrides)
+    )
+
+
+def _passes_for(value: Any) -> list[Any]:
+    """`value`, and the Python number that a tracing framework may have made it from."""
+    try:
+        facts = describe(value)
+        if facts is None or facts.shape != ():
+            return [value]
+        if facts.framework != "python" and facts.backend.values_are(facts) == "here":
+            return [value]
+    except Unchecked:
+        return [value]
+    whole = facts.dtype in dtypes.INTEGERS
+    return [value, False if facts.dtype == "bool" else 0 if whole else 0.0]
+
+
+def _shown(hint: Any) -> str:
+    plain = isinstance(hint, type) and typing.get_origin(hint) is None
+    return (hint.__name__ if plain else str(hint).replace("typing.", ""))[: 2 * _MAX_TEXT]
+
+
+def _described(value: Any) -> str:
+    """Tensors, also in a container, are never shown as data."""
+    if value is None:
+        return "None"
+    if isinstance(value, (str, int, float)):
+        return f"the {type(value).__name__} {repr(value)[:_MAX_TEXT]}"
+    kind = type(value).__name__
+    if isinstance(value, (list, tuple, set, dict)) and value:
+        items = list(value.items() if isinstance(value, dict) else value)[:4]
+        name = lambda item: type(item).__name__  # noqa: E731
+        shown = [": ".join(map(name, x)) if isinstance(value, dict) else name(x) for x in items]
+        kind += f" ({', '.join(shown + ['...'] * (len(value) > 4))})"
+    return f"of type {kind}"

@@ -1,0 +1,78 @@
+"""The import hook for the length of a pytest run, and the account of what it checked."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import pytest
+
+from tensor_contracts.enforce import classes, wrapper
+from tensor_contracts.enforce.terms import title_of
+from tensor_contracts.integrations.import_hook import install_import_hook
+from tensor_contracts.spec.nodes import ANYTHING
+
+_MAX_LISTED = 20
+_KEY = "tensor_contracts"
+
+
+class Summary:
+    def __init__(self, packages: list[str]) -> None:
+        self._hook = install_import_hook(*packages)
+        # By title, since a nested function gets a new contract each time that it is defined.
+        self._contracts: dict[str, wrapper.Contract] = {}
+        self._found: dict[str, set[str]] = {
+            key: set() for key in ("ran", "declared", "unchecked", "imported")
+        }
+        wrapper.observers.append(self._observe)
+
+    def close(self) -> None:
+        self._hook.uninstall()
+        wrapper.observers.remove(self._observe)
+
+    def _observe(self, contract: wrapper.Contract) -> None:
+        module = getattr(contract.function, "__module__", None) or ""
+        if self._hook.covers(module):
+            title = f"{module}.{title_of(contract.function)}"
+            if title in self._contracts:
+                self._count(title)
+            self._contracts[title] = contract
+
+    def _count(self, title: str) -> None:
+        contract = self._contracts[title]
+        if contract.called:
+            declaration = contract.declaration
+            self._found["unchecked"].update(f"{title}: {what}" for what in declaration.unchecked)
+            if declaration.nodes or declaration.returns != ANYTHING or not contract.terms.implicit:
+                self._found["ran"].add(title)
+        elif not contract.terms.implicit or classes.is_annotated(contract.function):
+            self._found["declared"].add(title)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        for title in self._contracts:
+            self._count(title)
+        self._found["imported"].update(name for name in self._hook.packages if name in sys.modules)
+        output = getattr(session.config, "workeroutput", None)  # in a worker of pytest-xdist
+        if output is not None:
+            output[_KEY] = {key: list(found) for key, found in self._found.items()}
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        for key, found in getattr(node, "workeroutput", {}).get(_KEY, {}).items():
+            self._found[key].update(found)
+
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        write, ran = terminalreporter.write_line, self._found["ran"]
+        never = self._found["declared"] - ran
+        terminalreporter.section("tensor contracts")
+        write(f"{len(ran)} of {len(ran) + len(never)} contracts ran.")
+        for heading, lines in (
+            ("Never imported:", set(self._hook.packages) - self._found["imported"]),
+            ("Never called:", never),
+            ("Not checked:", self._found["unchecked"]),
+        ):
+            shown = sorted(lines)[: None if config.option.verbose > 0 else _MAX_LISTED]
+            for line in [heading, *(f"  {line}" for line in shown)] * bool(lines):
+                write(line)
+            if len(lines) > len(shown):
+                write(f"  ... and {len(lines) - len(shown)} more (-v lists all)")

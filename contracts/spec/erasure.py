@@ -1,0 +1,52 @@
+"""An annotation with its specs taken out, for a type checker that is to check the rest."""
+
+from __future__ import annotations
+
+import collections.abc as abc
+import typing
+from typing import Any
+
+from tensor_contracts.spec import jaxtyping
+from tensor_contracts.spec.plain_types import is_array_type
+from tensor_contracts.spec.postponed import Scope
+from tensor_contracts.spec.structures import Spec
+from tensor_contracts.spec.translation import UNIONS
+
+_SAY_NOTHING_OF_A_VALUE = ("Self", "NoReturn", "Never")
+
+
+def without_specs(hint: Any, scope: Scope, declared: bool, seen: tuple[Any, ...] = ()) -> Any:
+    """`hint`, resolved, with `Any` for each spec and, if `declared`, for each array type.
+
+    A recursive type is `Any` where it comes back to itself. Raises `Unresolved`.
+    """
+    hint = hint.__forward_arg__ if isinstance(hint, typing.ForwardRef) else hint
+    if isinstance(hint, str) or type(hint).__name__ == "TypeAliasType":
+        if hint in seen:
+            return Any
+        value = scope.evaluate(hint) if isinstance(hint, str) else hint.__value__
+        return without_specs(value, scope, declared, (*seen, hint))
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Annotated:
+        has_spec = any(isinstance(extra, Spec) for extra in args[1:])
+        base = Any if has_spec else without_specs(args[0], scope, declared, seen)
+        validators = [x for x in args[1:] if type(x).__module__.startswith("beartype.")]
+        return (
+            typing.Annotated[(object if base is Any else base, *validators)] if validators else base
+        )
+    if jaxtyping.is_array(hint) or jaxtyping.is_tree(hint) or (declared and is_array_type(hint)):
+        return Any
+    if getattr(hint, "_name", None) in _SAY_NOTHING_OF_A_VALUE:
+        return Any
+    if declared and origin not in UNIONS and not isinstance(origin or hint, type):
+        return Any  # a type variable, say, whose bound may hold the spec
+    if origin is abc.Callable:
+        return origin
+    if not args or origin is typing.Literal:
+        return type(None) if hint is None else hint
+    parts = tuple(
+        without_specs(arg, scope, declared, seen) if arg is not ... else arg for arg in args
+    )
+    if origin in UNIONS:
+        return Any if Any in parts else typing.Union[parts]  # noqa: UP007
+    return hint if parts == args else origin[parts]

@@ -1,0 +1,87 @@
+"""Types that hold no spec. Beside a spec in a union, they still say what else a value may be."""
+
+from __future__ import annotations
+
+import abc
+import typing
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any
+
+from tensor_contracts.spec.structures import Written, any_of
+
+_PREFIXES = {
+    ("torch", "Tensor"): "torch.",
+    ("numpy", "ndarray"): "np.",
+    ("numpy", "generic"): "np.",
+    ("jax", "Array"): "jnp.",
+    ("jaxlib", "ArrayImpl"): "jnp.",
+    **{("tensorflow", name): "tf." for name in ("Tensor", "Variable", "RaggedTensor")},
+    ("tensorflow", "SparseTensor"): "tf.",
+    **{("keras", name): "" for name in ("KerasTensor", "Variable")},
+}
+
+
+def framework_prefix(cls: type) -> str | None:
+    """How a spec names the framework whose tensors are of this class, if one is."""
+    for base in cls.__mro__:
+        name = base.__name__.rpartition(".")[2]
+        prefix = _PREFIXES.get((str(base.__module__).partition(".")[0], name))
+        if prefix is not None:
+            return prefix
+    return None
+
+
+def is_array_type(hint: Any) -> bool:
+    """Whether `hint` is `Any` or a class of arrays."""
+    cls = typing.get_origin(hint) or hint
+    if cls is Any or cls is object:
+        return True
+    return isinstance(cls, type) and (
+        framework_prefix(cls) is not None
+        or any("shape" in {*vars(b), *vars(b).get("__annotations__", ())} for b in cls.__mro__)
+    )
+
+
+def _number(name: str, plain: tuple[type, ...], symbolic: tuple[str, ...]) -> type:
+    """A class of Python's numbers, and of those that stand for them under `torch.compile`."""
+
+    def takes(cls: type, other: type) -> bool:
+        return issubclass(other, plain) or other.__name__ in symbolic
+
+    return abc.ABCMeta(name, (), {"__subclasshook__": classmethod(takes)})
+
+
+_NUMBERS: dict[Any, type] = {
+    bool: _number("bool", (bool,), ("SymBool",)),
+    int: _number("int", (int,), ("SymInt", "SymBool")),
+    float: _number("float", (int, float), ("SymInt", "SymFloat")),
+    complex: _number("complex", (int, float, complex), ("SymInt", "SymFloat")),
+}
+
+
+def _is_stream(cls: type, other: type) -> bool:
+    is_collection = issubclass(other, Sized) and not hasattr(other, "__next__")
+    return issubclass(other, Iterable) and (not is_collection or hasattr(other, "shape"))
+
+
+Stream = abc.ABCMeta("iterator", (), {"__subclasshook__": classmethod(_is_stream)})
+"""An iterable that `Each` does not go through."""
+
+
+def form_of_plain(hint: Any) -> Written:
+    """The values of that class, whatever they contain."""
+    cls = typing.get_origin(hint) or hint
+    if hint is None or hint is type(None):
+        return "None"
+    if cls is typing.Literal:
+        return any_of(*(form_of_plain(type(value)) for value in typing.get_args(hint)))
+    if cls is Any or not isinstance(cls, type) or getattr(cls, "_is_protocol", False):
+        return "..."
+    prefix = framework_prefix(cls)
+    if prefix == "np." and cls.__name__ != "ndarray":
+        return "np.bool[]" if cls.__name__.startswith("bool") else "np.number[]"
+    if prefix is not None:
+        return f"{prefix}any[...]"
+    # Under torch.compile the matcher sees a container's contents, and not its very class.
+    base = next((base for base in (Mapping, tuple, list) if issubclass(cls, base)), cls)
+    return ("instance", _NUMBERS.get(base, base))
