@@ -96,7 +96,7 @@ def test_no_tensor_outlives_its_call(eager, mode):
                 except (tc.ContractError, tc.ContractWarning):
                     assert size == 3
             del x, y
-            assert [ref() for ref in alive] == [None, None]
+            assert all(ref() is None for ref in alive)
     finally:
         gc.enable()
 

@@ -1,0 +1,58 @@
+# Every target makes the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+OLDEST_PYTHON ?= python3.10
+FUZZ_SECONDS ?= 300
+WORKERS ?= 2
+PYTEST = -m pytest -q -n $(WORKERS) --dist loadfile
+
+export TF_CPP_MIN_LOG_LEVEL ?= 3
+export PIP_DISABLE_PIP_VERSION_CHECK = 1
+
+.PHONY: demo test lint bench notebooks test-long test-oldest fuzz
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.dev
+	$(BIN)/python $(PYTEST)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict -p tensor_contracts
+	$(BIN)/python -m pytest -q tests/test_layers.py
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# Runs the notebooks and stores their outputs.
+notebooks: $(VENV)/.dev
+	$(BIN)/python -m tests.test_notebooks
+
+test-long: $(VENV)/.dev
+	HYPOTHESIS_PROFILE=long $(BIN)/python $(PYTEST) -m hypothesis
+
+fuzz: $(VENV)/.dev
+	$(BIN)/pip install -q atheris
+	$(BIN)/python -m tests.spec.fuzz -max_total_time=$(FUZZ_SECONDS)
+
+test-oldest: .venv-oldest/.dev
+	.venv-oldest/bin/python $(PYTEST)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml constraints/current.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints/current.txt -e ".[torch,tensorflow]" scikit-learn
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints/current.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints/current.txt -e ".[dev,bench]"
+	touch $@
+
+.venv-oldest/.dev: pyproject.toml constraints/oldest.txt
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q -c constraints/oldest.txt -e ".[dev]"
+	touch $@
