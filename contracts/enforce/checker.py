@@ -68,7 +68,7 @@ class Checker:
         schedule.advance()
         bound = verdict.matcher.bindings.sizes
         for key, given in sizes.items():
-            size = _as_given(key, given)
+            size = self._as_given(key, given)
             if size is not None:
                 bound[key] = Binding(size, (origins or {}).get(key, "as given"))
             elif verdict.mode != "off" and not verdict.matcher.building:
@@ -84,6 +84,24 @@ class Checker:
             if isinstance(key, str) and sizes.get(key) is None
         }
         return stand_in, new
+
+    def _as_given(self, key: str, given: Any) -> Any:
+        many = isinstance(given, (tuple, list)) or type(given).__name__ == "TensorShape"
+        size = reads.as_sizes(given) if many else reads.as_size(given)
+        if isinstance(size, reads.Unreadable):
+            raise SpecError(f"{key} must be given a size, but {size.reason}.")
+        is_run = many or (isinstance(size, Unknown) and size.op == "axes")
+        for use in self._uses if size is not None else ():
+            if key in names_in(use.what) and use.many != is_run:
+                wanted = "a shape, such as (2, 3)" if use.many else "one size, not a shape"
+                raise SpecError(f"{key} must be given {wanted}.")
+            if use.binds and use.what == key and type(size) is int and size < 0:
+                raise SpecError(f"{key} is given as {size}, but no size is negative.")
+        return size
+
+    @functools.cached_property
+    def _uses(self) -> list[names.Use]:
+        return [use for use in names.uses_in(self.node) if not isinstance(use.what, NamedDevice)]
 
     def learn(self, value: Any, sizes: Mapping[str, Any]) -> None:
         """Add the layout of `value`, which has passed, to the fast path."""
@@ -120,20 +138,11 @@ def _never(value: Any, sizes: Mapping[str, Any], schedule: Schedule) -> None:
     return None
 
 
-def _as_given(key: str, given: Any) -> Any:
-    many = isinstance(given, (tuple, list)) or type(given).__name__ == "TensorShape"
-    size = reads.as_sizes(given) if many else reads.as_size(given)
-    if isinstance(size, reads.Unreadable):
-        raise SpecError(f"{key} must be given a size, but {size.reason}.")
-    return size
-
-
 @functools.lru_cache(maxsize=1024)
 def checker_for(form: Written, given: tuple[str, ...], shared: bool) -> Checker:
     """The checker of `tc.check`; or of `Dims`, whose sizes are `shared` and so may go unused."""
     checker = Checker(form, given)
-    uses = [use.what for use in names.uses_in(checker.node)]
-    used = [name for what in uses if not isinstance(what, NamedDevice) for name in names_in(what)]
+    used = [name for use in checker._uses for name in names_in(use.what)]
     for key in () if shared else given:
         if key not in used:
             raise SpecError(f"The spec has no size named {key}.{did_you_mean(key, used)}")

@@ -38,7 +38,8 @@ def caller() -> str:
 
 
 def warn(warning: Warning) -> None:
-    warnings.warn(warning, stacklevel=_user_frame()[1])
+    # Made an error, this very instance would keep its traceback, and so the tensors, in a cycle.
+    warnings.warn(str(warning), type(warning), stacklevel=_user_frame()[1])
 
 
 @machinery

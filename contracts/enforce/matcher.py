@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -114,8 +114,7 @@ class Matcher(TensorMatcher):
                 self._walk(item, value[index], place.at("item", index))
         elif isinstance(node, nodes.Fields):
             for key, field in node.fields:
-                kind, item = containers.field_of(value, key)
-                self._walk(field, item, place.at(kind, key))
+                self._field(field, value, key, place)
         elif isinstance(node, nodes.Every):
             self._every(node, Seen(place, node, declared, value, None))
 
@@ -126,14 +125,26 @@ class Matcher(TensorMatcher):
         except Unchecked as why:
             return self.skipped.append(Skipped("the spec of", seen, str(why)))
         except Exception as error:
-            raised = f"{type(error).__name__}: {str(error)[:100]}"
-            return self.fault("type", seen, f"{seen.place} cannot be read as a tensor ({raised}).")
+            return self._unreadable(seen, error)
         if seen.facts is None:
             got = _with_article(show_value(seen.value, None))
             return self.fault("type", seen, f"{seen.place} is {got}, not a tensor.")
         self.match_tensor(spec, seen.facts, seen)
 
+    def _field(self, node: Node, record: Any, key: Hashable, place: Place) -> None:
+        try:
+            kind, item = containers.field_of(record, key)
+        except Exception as error:
+            kind = "item" if isinstance(record, Mapping) else "attribute"
+            return self._unreadable(Seen(place.at(kind, key), node, node, record, None), error)
+        self._walk(node, item, place.at(kind, key))
+
+    def _unreadable(self, seen: Seen, error: Exception) -> None:
+        raised = f"{type(error).__name__}: {str(error)[:100]}"
+        self.fault("type", seen, f"{seen.place} cannot be read ({raised}).")
+
     def _every(self, node: nodes.Every, seen: Seen) -> None:
+        patience = len(self.bindings.pending) + MAX_FAULTS
         if node.length is not None:
             self.seen.append(seen)
             self.bindings.claim(Claim(Axis(node.length), len(seen.value), seen, None))
@@ -141,6 +152,9 @@ class Matcher(TensorMatcher):
             if len(self.faults) >= MAX_FAULTS:
                 break
             self._walk(node.item, item, seen.place.at("item", key, in_each=True))
+            if len(self.bindings.pending) > patience:  # so that a million bad items fail early
+                self.settle_sizes()
+                patience = 2 * len(self.bindings.pending) + MAX_FAULTS
 
     def _tree(self, node: nodes.Tree, seen: Seen) -> None:
         from tensor_contracts.backends.jax import trees

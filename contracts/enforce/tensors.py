@@ -157,13 +157,16 @@ class TensorMatcher(Ledger):
 
     def settle(self) -> None:
         """Decide whatever the sizes bound so far allow."""
-        for comparison in self.bindings.settle():
-            if len(self.faults) < MAX_FAULTS:
-                self._compare(comparison)
+        self.settle_sizes()
         if self.requirements:
             self.requirements = [one for one in self.requirements if not self._require(*one)]
         if self.clauses:
             self._values()
+
+    def settle_sizes(self) -> None:
+        for comparison in self.bindings.settle():
+            if len(self.faults) < MAX_FAULTS:
+                self._compare(comparison)
 
     def _compare(self, comparison: Comparison) -> None:
         condition, (axis, actual, seen, index), expected, problem = comparison
@@ -190,7 +193,8 @@ class TensorMatcher(Ledger):
 
     def _require(self, text: str, comparison: Size) -> bool:
         place = Place("require")
-        seen, message = Seen(place, ANYTHING, ANYTHING, None, None), f"{text.strip()} does not hold"
+        seen = Seen(place, ANYTHING, ANYTHING, None, None)
+        message = f"The requirement {text.strip()} does not hold"
         try:
             condition = self.bindings.value_of(comparison, place)
         except Undefined as problem:
