@@ -8,6 +8,7 @@ from typing import Any
 
 from tensor_contracts.backends import plain
 from tensor_contracts.backends.protocol import Backend, Facts
+from tensor_contracts.backends.tracing import machinery
 
 # In order: a Keras layer or variable may also be a torch module or a TensorFlow value.
 _ADAPTERS = {
@@ -54,6 +55,13 @@ def building_symbolically() -> bool:
     """Whether Keras is running a model on placeholders, to build it or to learn its shapes."""
     scope = sys.modules.get("keras.src.backend.common.symbolic_scope")
     return scope is not None and bool(scope.in_symbolic_scope())
+
+
+@machinery
+def building_tensorflow_graph() -> bool:
+    """Whether TensorFlow is tracing, the one place where a contract has work to do in "off"."""
+    tensorflow = sys.modules.get("tensorflow")
+    return tensorflow is not None and not tensorflow.executing_eagerly()
 
 
 def distributed_rank() -> int | None:

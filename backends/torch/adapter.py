@@ -46,6 +46,19 @@ def dtype_anchor(module: Any) -> torch.Tensor | None:
     return parameter
 
 
+@tracing.machinery
+def _quick_device_anchor(module: Any) -> torch.Tensor | None:
+    parameter = private.leftmost_parameter(module)
+    return device_anchor(module) if parameter is None else parameter
+
+
+@tracing.machinery
+def _quick_dtype_anchor(module: Any) -> torch.Tensor | None:
+    parameter = private.leftmost_parameter(module)
+    floating = parameter is not None and parameter.dtype.is_floating_point
+    return parameter if floating else dtype_anchor(module)
+
+
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -113,7 +126,7 @@ class Torch(Backend):
     def anchor_reader(self, value: Any, use: str) -> Callable[[Any], Any] | None:
         if not isinstance(value, torch.nn.Module):
             return None
-        return dtype_anchor if use == "dtype" else device_anchor
+        return _quick_dtype_anchor if use == "dtype" else _quick_device_anchor
 
     def interchangeable(self, facts: Facts, dtype: str) -> bool:
         kind = facts.device.kind if facts.device else "meta"

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Hashable
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensor_contracts.backends import tracing
-from tensor_contracts.backends.lookup import backend_of
+from tensor_contracts.backends.lookup import building_tensorflow_graph
 from tensor_contracts.backends.tracing import machinery
 from tensor_contracts.enforce import frames
-from tensor_contracts.enforce.checker import Checker, checker_for, native
+from tensor_contracts.enforce.checker import Checker, Sizes, checker_for, native
 from tensor_contracts.enforce.errors import ContractError
 from tensor_contracts.enforce.places import show_sizes
 from tensor_contracts.enforce.schedule import Schedule
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from tensor_contracts.spec.structures import SpecLike
 
 T = TypeVar("T")
+_MAX_TEXTS = 1024
+_by_text: dict[Hashable, Checker] = {}
 
 
 @machinery
@@ -36,20 +39,29 @@ def check(value: T, spec: SpecLike, /, *, name: str | None = None, **sizes: Any)
 
         traced.check(value, written(spec), name or "value", sizes, False)
         return value
-    checker = checker_for(spec if type(spec) is str else written(spec), (*sizes,), False)
-    if settings.off and backend_of(value).name in ("numpy", "torch", "jax"):
+    # One dict lookup for the usual call: lru_cache would be a fifth of its cost.
+    checker = _by_text.get((spec, *sizes) if sizes else spec) if type(spec) is str else None
+    if checker is None:
+        checker = _checker(spec, sizes)
+    if settings.off and not building_tensorflow_graph():
         return value
     schedule = _schedule(checker) if settings.values_every > 1 else checker.schedule
     if not settings.off and checker.fast(value, sizes, schedule) is not None:
         return value
     try:
-        checked: T = checker.judge(value, sizes, name or "value", frames.caller, schedule=schedule)[
-            0
-        ]
+        checked: T
+        checked, _ = checker.judge(value, sizes, name or "value", frames.caller, schedule=schedule)
     except ContractError:
         frames.trim_traceback()
         raise
     return checked
+
+
+def _checker(spec: SpecLike, sizes: dict[str, Any]) -> Checker:
+    checker = checker_for(written(spec), (*sizes,), False)
+    if type(spec) is str and len(_by_text) < _MAX_TEXTS:
+        _by_text[(spec, *sizes) if sizes else spec] = checker
+    return checker
 
 
 class Dims:
@@ -65,6 +77,7 @@ class Dims:
     @machinery
     def check(self, value: T, spec: SpecLike, /, *, name: str | None = None) -> T:
         """As `tc.check`. The names that `value` binds hold for every later check."""
+        bound: Sizes | None
         if tracing.compiling():
             from tensor_contracts.enforce import traced
 
@@ -72,19 +85,16 @@ class Dims:
         else:
             checker = checker_for(written(spec), (*self._sizes,), True)
             schedule = _schedule(checker) if settings.values_every > 1 else checker.schedule
-            found = None if settings.off else checker.fast(value, self._sizes, schedule)
+            bound = None if settings.off else checker.fast(value, self._sizes, schedule)
+        if bound is None:
             try:
-                value, bound = (
-                    (value, found)
-                    if found is not None
-                    else checker.judge(
-                        value,
-                        self._sizes,
-                        name or "value",
-                        frames.caller,
-                        schedule=schedule,
-                        origins=self._origins,
-                    )
+                value, bound = checker.judge(
+                    value,
+                    self._sizes,
+                    name or "value",
+                    frames.caller,
+                    schedule=schedule,
+                    origins=self._origins,
                 )
             except ContractError:
                 frames.trim_traceback()

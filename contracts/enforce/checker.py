@@ -13,7 +13,8 @@ from tensor_contracts.backends.unknown import Unknown
 from tensor_contracts.enforce import reads, screening, source
 from tensor_contracts.enforce.bindings import Binding
 from tensor_contracts.enforce.declaration import Declaration
-from tensor_contracts.enforce.fastpath import Constants, Emitter
+from tensor_contracts.enforce.fast_script import Constants
+from tensor_contracts.enforce.fastpath import Emitter
 from tensor_contracts.enforce.schedule import Schedule
 from tensor_contracts.enforce.variants import MAX_LESSONS, MAX_VARIANTS
 from tensor_contracts.enforce.verdict import Verdict, warn_unchecked

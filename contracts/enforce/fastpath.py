@@ -8,82 +8,30 @@ attributes. Everything else is reached as a constant.
 
 from __future__ import annotations
 
-import builtins
 import copy
-import keyword
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from tensor_contracts.backends.lookup import backend_of, describe
-from tensor_contracts.backends.protocol import CPU, Backend, Facts, FastAccess
-from tensor_contracts.backends.unknown import OPERATORS, Unknown, evaluate
 from tensor_contracts.enforce import containers, screening
 from tensor_contracts.enforce.bindings import Binding, Bindings, Claim
 from tensor_contracts.enforce.declaration import Declaration
+from tensor_contracts.enforce.fast_script import Constants, NoFastPath, size_in
+from tensor_contracts.enforce.fast_tensors import TensorScript, seen_at
 from tensor_contracts.enforce.matcher import FITS, closeness
-from tensor_contracts.enforce.places import Place, Seen
+from tensor_contracts.enforce.places import Place
 from tensor_contracts.enforce.reads import follow
-from tensor_contracts.enforce.tensors import claims_on, device_asked
 from tensor_contracts.spec import nodes
-from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.nodes import Axis, Node, TensorSpec
 from tensor_contracts.spec.sizes import Read
-from tensor_contracts.spec.values import Clause
-
-_SOURCE = Backend()
-_AS_SOURCE = {
-    **{op: f"({{}} {op} {{}})".format for op in OPERATORS},
-    "quotient": "({} // {})".format,
-    "min": "_tc.min({}, {})".format,
-    "max": "_tc.max({}, {})".format,
-    "where": "({1} if {0} else {2})".format,
-}
-MISS = "raise _tc.Miss"
 
 
-class NoFastPath(Exception):
-    """Values laid out like this example are left to the matcher."""
-
-
-class Constants:
-    """What generated source reaches as `_tc.name`. It lives as attributes of `holder`."""
-
-    def __init__(self, holder: Any) -> None:
-        self._holder, self._names = holder, dict[Hashable, str]()
-        # A parameter or a global of the user's may hide any of these.
-        for name in ("type", "len", "min", "max", "enumerate", "getattr", "Exception"):
-            setattr(holder, name, getattr(builtins, name))
-        holder.Miss = NoFastPath
-
-    def name(self, value: Any, key: Hashable = None) -> str:
-        """The source for `value`; or for the value first given under `key`."""
-        key = id(value) if key is None else key
-        if key not in self._names:
-            self._names[key] = f"k{len(self._names)}"
-            setattr(self._holder, self._names[key], value)
-        return f"_tc.{self._names[key]}"
-
-    def kept(self, value: Any, key: Hashable) -> Any:
-        return getattr(self._holder, self.name(value, key).removeprefix("_tc."))
-
-
-class Emitter:
-    """Writes the checks of one phase into `gate`, which cannot raise, and `lines`, which may."""
+class Emitter(TensorScript):
+    """Writes the checks of one phase: the arguments, or the result."""
 
     def __init__(self, declaration: Declaration, constants: Constants) -> None:
-        self.declaration, self.constants = declaration, constants
-        self.bindings = Bindings({})
-        self.gate: list[str] = []
-        self.lines: list[str] = []
-        self.recording: dict[str, None] = {}
+        super().__init__(declaration, constants)
         self.has_tests = self.has_items = False
         self._requirements = declaration.requirements[:]
-        self._clauses: list[tuple[str, Facts, Place, Clause]] = []
-        self._sources: dict[Read, tuple[str, Any]] = {}
-        self._types: dict[str, type] = {}
-        self._same_device: tuple[str, Any] | None = None
-        self._devices: dict[str, str] = {}
-        self._count, self._indent = 0, ""
 
     def next_phase(self) -> Emitter:
         """An emitter for the result, which knows the variables of this one."""
@@ -104,8 +52,7 @@ class Emitter:
 
     def emit(self, values: list[tuple[str, Node, str, Any]], last: bool) -> None:
         """Check each name, node, variable and example. Loops come last, when names are bound."""
-        looping = lambda value: any(isinstance(n, nodes.Every) for n in nodes.descendants(value[1]))  # noqa: E731
-        for name, node, variable, example in sorted(values, key=looping):
+        for name, node, variable, example in sorted(values, key=lambda value: _loops(value[1])):
             self._walk(node, variable, example, Place(name))
         self._settle()
         unsure = self.bindings.uncertain and (self._requirements or self._unsolved())
@@ -150,21 +97,7 @@ class Emitter:
         if many or type(example) not in (int, float):
             raise NoFastPath
         self._pin(variable, example)
-        return Unknown(_SOURCE, "size", variable)
-
-    def source(self, size: Any) -> str:
-        """The source of a size, a condition or a tuple of sizes."""
-        if isinstance(size, tuple):
-            return f"({''.join(self.source(one) + ', ' for one in size)})"
-        if not isinstance(size, Unknown):
-            return self._literal(size)
-        operators = {
-            op: lambda *args, write=write: write(
-                *(x if isinstance(x, str) else self._literal(x) for x in args)
-            )
-            for op, write in _AS_SOURCE.items()
-        }
-        return str(evaluate(size, lambda leaf: leaf.args[0], operators))
+        return size_in(variable)
 
     def sizes_source(self, only_new: bool = False) -> str:
         """A dict of the sizes bound so far."""
@@ -181,44 +114,6 @@ class Emitter:
         return (
             "{" + ", ".join(f"{self._literal(r)}: {self.source(x)}" for r, x in sizes.items()) + "}"
         )
-
-    def _literal(self, value: Any) -> str:
-        if value is None or type(value) in (int, bool):
-            return repr(value)
-        return self.constants.name(value, (type(value), value))
-
-    def _attribute(self, variable: str, name: str) -> str:
-        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
-            return f"{variable}.{name}"
-        return f"_tc.getattr({variable}, {self._literal(name)})"
-
-    def _variable(self) -> str:
-        self._count += 1
-        return f"_tc{self._count}"
-
-    def assign(self, source: str) -> str:
-        if source.isidentifier():
-            return source
-        variable = self._variable()
-        self._line(f"{variable} = {source}")
-        return variable
-
-    def _line(self, line: str) -> None:
-        self.lines.append(self._indent + line)
-
-    def _need(self, condition: str) -> None:
-        self._line(f"if not {condition}: {MISS}")
-
-    def _pin(self, variable: str, example: Any) -> None:
-        """`variable` is of the example's very type."""
-        if self._types.get(variable) is not type(example):
-            self._types[variable] = type(example)
-            test = f"_tc_type({variable}) is {self.constants.name(type(example))}"
-            test = f"{variable} is None" if example is None else test
-            if variable.startswith("_tc") and variable[3:].isdigit():
-                self._need(test)
-            else:
-                self.gate.append(test)
 
     def _walk(self, node: Node, source: str, example: Any, place: Place) -> None:
         if node == nodes.ANYTHING:
@@ -277,8 +172,8 @@ class Emitter:
 
     def _every(self, node: nodes.Every, variable: str, example: Any, place: Place) -> None:
         if node.length is not None:
-            length = Unknown(_SOURCE, "size", self.assign(f"_tc.len({variable})"))
-            self.bindings.claim(Claim(Axis(node.length), length, _seen(place, node), None))
+            length = size_in(self.assign(f"_tc.len({variable})"))
+            self.bindings.claim(Claim(Axis(node.length), length, seen_at(place, node), None))
         if not len(example):
             return self._need(f"_tc.len({variable}) == 0")
         entries = (
@@ -304,9 +199,7 @@ class Emitter:
         inner = place.at("item", key, in_each=True)
         self._walk(node, item, example, inner)
         self._settle()
-        if (len(self.bindings.pending), len(self._clauses)) > waiting or len(
-            self._clauses
-        ) > waiting[1]:
+        if len(self.bindings.pending) > waiting[0] or len(self._clauses) > waiting[1]:
             raise NoFastPath
         for name in [name for name in self.bindings.sizes if name not in before]:
             if isinstance(name, tuple) and (name[2] == inner.position or name[1] != place.owner):
@@ -317,122 +210,6 @@ class Emitter:
                     self._need(f"_tc_items.setdefault({where}, {size}) == {size}")
                 elif name[0][0] == "?":
                     raise NoFastPath
-
-    def _tensor(self, spec: TensorSpec, variable: str, example: Any, place: Place) -> None:
-        backend, facts = backend_of(example), describe(example)
-        access = backend.fast_access(example)
-        if access is None or facts is None or facts.shape is None:
-            raise NoFastPath
-        if access.recording is not None:
-            self.recording[self.constants.name(access.recording)] = None
-        if facts.framework != "python":
-            self._shape(spec, access.shape.format(variable), len(facts.shape), place)
-            self._device(spec, variable, facts, access)
-        elif spec.axes:
-            for claim in claims_on(spec, (), _seen(place, spec)):
-                self.bindings.claim(claim)
-        self._dtype(spec, variable, facts, access)
-        self._clauses += [(variable, facts, place, clause) for clause in spec.clauses]
-
-    def _shape(self, spec: TensorSpec, shape: str, rank: int, place: Place) -> None:
-        at = spec.many_at
-        anonymous = at is not None and spec.axes[at].size is None
-        if anonymous and len(spec.axes) == 1:
-            return
-        parts = [self._variable() for _ in range(len(spec.axes) if anonymous else rank)]
-        targets = [f"*{part}" if anonymous and i == at else part for i, part in enumerate(parts)]
-        self._line(f"[{', '.join(targets)}] = {shape}")
-        sizes = tuple(Unknown(_SOURCE, "size", part) for part in parts)
-        for claim in claims_on(spec, sizes, _seen(place, spec)):
-            self.bindings.claim(claim)
-
-    def _dtype(self, spec: TensorSpec, variable: str, facts: Facts, access: FastAccess) -> None:
-        if spec.dtypes is None:
-            return
-        if not spec.dtypes.like or facts.dtype in spec.dtypes.names:
-            if access.dtype:
-                # The dtypes known to pass are those that the matcher has passed.
-                native = eval(access.dtype.format("example"), {"example": facts.value})
-                key = (spec.dtypes, type(facts.value))
-                self.constants.kept(set(), ("passed", key)).add(native)
-                first, passed = (
-                    self.constants.name(native, key),
-                    self.constants.name(None, ("passed", key)),
-                )
-                dtype = access.dtype.format(variable)
-                self._line(f"if {dtype} is not {first} and {dtype} not in {passed}: {MISS}")
-            return
-        other, example = self._sources[spec.dtypes.like[0]]
-        if example is not None:
-            slow = f"{self.constants.name(screening.has_dtype_of)}({variable}, {other})"
-            peer = self._peer(other, example, facts, "dtype")
-            if peer is None or not access.dtype:
-                self._need(f"({slow})" if not self.declaration.sample else "False")
-            else:
-                self._need(
-                    f"({access.dtype.format(variable)} is {access.dtype.format(peer)} or {slow})"
-                )
-
-    def _peer(self, other: str, example: Any, facts: Facts, use: str) -> str | None:
-        """Source for a tensor that can be read as this one is, and that stands for `other`."""
-        if backend_of(example) is not facts.backend:
-            return None
-        if facts.backend.fast_access(example) is not None:
-            return other
-        reader = facts.backend.anchor_reader(example, use)
-        if reader is None:
-            return None
-        source = f"{self.constants.name(reader)}({other})"
-        if source not in self._devices:
-            self._devices[source] = self.assign(source)
-        return self._devices[source]
-
-    def _device(self, spec: TensorSpec, variable: str, facts: Facts, access: FastAccess) -> None:
-        wanted = device_asked(self.declaration, spec, facts)
-        if wanted is None and self.declaration.device is None:
-            return
-        if wanted is None:  # a CPU scalar, which the contract's device leaves aside
-            return self._need(
-                f"{self.constants.name(screening.is_cpu_scalar)}({variable})"
-                if spec.axes
-                else self._on_cpu(variable, access)
-            )
-        if isinstance(wanted, NamedDevice):
-            if not screening.is_on(facts.value, wanted):
-                raise NoFastPath
-            if facts.device == CPU and (access.on_cpu or access.device is None):
-                return self._need(self._on_cpu(variable, access))
-            slow = f"{self.constants.name(screening.is_on)}({variable}, {self._literal(wanted)})"
-            device = (access.device or "").format(variable)
-            native = eval((access.device or "").format("example"), {"example": facts.value})
-            return self._need(f"({device} == {self._literal(native)} or {slow})")
-        if isinstance(wanted, Read):
-            other, example = self._sources[wanted]
-        else:
-            if self._same_device is None and self._indent:
-                raise NoFastPath
-            other, example = self._same_device = self._same_device or (variable, facts.value)
-        if example is None or other == variable:
-            return
-        peer = self._peer(other, example, facts, "device")
-        if peer is None:
-            self._need(f"{self.constants.name(screening.is_beside)}({variable}, {other})")
-        elif facts.device == CPU and access.on_cpu:
-            if peer not in self._devices:
-                self._devices[peer] = ""
-                self._need(access.on_cpu.format(peer))
-            self._need(access.on_cpu.format(variable))
-        elif access.device is not None:
-            source = access.device.format(peer)
-            if source not in self._devices:
-                self._devices[source] = self.assign(source)
-            self._need(f"{access.device.format(variable)} == {self._devices[source]}")
-
-    def _on_cpu(self, variable: str, access: FastAccess) -> str:
-        if access.device is None:
-            return "True"
-        generic = f"{self.constants.name(screening.is_cpu_scalar)}({variable})"
-        return access.on_cpu.format(variable) if access.on_cpu else generic
 
     def _settle(self) -> None:
         conditions = [comparison.condition for comparison in self.bindings.settle()]
@@ -461,5 +238,5 @@ class Emitter:
         return ["_tc_tests = []"] * self.has_tests
 
 
-def _seen(place: Place, node: Node) -> Seen:
-    return Seen(place, node, node, None, None)
+def _loops(node: Node) -> bool:
+    return any(isinstance(part, nodes.Every) for part in nodes.descendants(node))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from tensor_contracts.backends.lookup import backend_of, building_tensorflow_graph
 from tensor_contracts.enforce import screening
 from tensor_contracts.enforce.declaration import Declaration
-from tensor_contracts.enforce.fastpath import Constants, Emitter
+from tensor_contracts.enforce.fast_script import Constants
+from tensor_contracts.enforce.fastpath import Emitter
 from tensor_contracts.enforce.parameters import Parameters, Slot
 from tensor_contracts.enforce.source import Shape, attempt, indent, reporting
 from tensor_contracts.spec.nodes import ANYTHING
@@ -31,6 +33,7 @@ class Variants:
         self._has_values = declaration.has_value_clauses()
         self._results: dict[_Variant, list[list[str]]] = {}
         self._recording: dict[_Variant, list[str]] = {}
+        self._when_off: dict[str, None] = {}
 
     def study(self, slots: tuple[Slot, ...], arguments: dict[str, Any]) -> Emitter:
         """The checks of arguments like these. Raises if they are to have none."""
@@ -82,11 +85,27 @@ class Variants:
         )
         return True
 
+    def let_through(self, arguments: dict[str, Any]) -> bool:
+        """Have mode "off" pass such arguments straight on. Says whether that is new.
+
+        Only a tensor of a TensorFlow graph needs anything done to it in that mode.
+        """
+        declared = {name: arguments[name] for name in self._declaration.nodes}
+        eager = all(x is None or backend_of(x).fast_access(x) for x in declared.values())
+        if eager and self._parameters.exact and any(x is not None for x in declared.values()):
+            types = {name: self._constants.name(type(x)) for name, x in declared.items()}
+            gate = " and ".join(f"_tc_type({name}) is {cls}" for name, cls in types.items())
+        else:
+            gate = f"not (_tc.compiling() or {self._constants.name(building_tensorflow_graph)}())"
+        if gate in self._when_off or len(self._when_off) >= MAX_VARIANTS:
+            return False
+        self._when_off[gate] = None
+        return True
+
     def lines(self) -> list[str]:
         """The fast path. Whatever it does not return from goes on to the matcher."""
         call = f"{'await ' * (self._shape.form == 'coroutine')}(_tc_f := _tc.body)({self._shape.forwarded()})"
         on: list[str] = []
-        off: list[str] = []
         for variant, results in self._results.items():
             idle = [f"not (_tc_f := {recording})()" for recording in self._recording[variant]]
             gate = " and ".join([*variant.gate, *idle]) or "True"
@@ -96,11 +115,10 @@ class Variants:
                 body = [f"_tc_result = {call}", *(line for one in results for line in attempt(one))]
                 body += reporting([f"return _tc.late({variant.late})"])
             on += [f"if {gate}:", *indent([*attempt(list(variant.lines)), "else:", *indent(body)])]
-            off += [f"if {gate}: return {call}"]
         return [
             "_tc_type = _tc.type",
             "if _tc.settings.off:",
-            *indent(dict.fromkeys(off)),
+            *indent([f"if {gate}: return {call}" for gate in self._when_off] or ["pass"]),
             "elif not (_tc_f := _tc.compiling)():",
-            *indent(on),
+            *indent(on or ["pass"]),
         ]

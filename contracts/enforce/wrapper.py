@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from tensor_contracts.backends import tracing
+from tensor_contracts.backends.lookup import building_tensorflow_graph
 from tensor_contracts.backends.tracing import machinery
 from tensor_contracts.enforce import call, frames, source
 from tensor_contracts.enforce.declaration import Declaration
@@ -71,7 +72,6 @@ class Contract:
         self.suspends = form != "function"
         slots = tuple(self.parameters.slots.values())
         self._shape = source.Shape(slots if self.parameters.exact else source.PASS_THROUGH, form)
-        self._variants: Variants | None = None
         self._lessons = MAX_LESSONS * ("generator" in form)
         self._frozen = self._is_twin = False
         self._twin: Contract | None = None
@@ -112,7 +112,8 @@ class Contract:
         if self.terms.types or not annotated.skipped:
             return annotated.skipped
         signature = self.parameters.signature
-        return annotations.worth_reporting(self.function, signature, self._has_specs())
+        quiet = self._has_specs() or self.terms.implicit
+        return annotations.worth_reporting(self.function, signature, quiet)
 
     @property
     def declaration(self) -> Declaration:
@@ -179,6 +180,9 @@ class Contract:
             return call.Passage(self._twin_wrapper(), args, kwargs)
         if not self.parameters.accepts(args, kwargs):
             return call.Misfit(self, args, kwargs)
+        if settings.off and not building_tensorflow_graph():
+            self._teach(lambda variants: variants.let_through(self.arguments(args, kwargs)))
+            return call.Passage(self.body, args, kwargs)
         return call.Call(self, args, kwargs)
 
     @machinery
@@ -216,18 +220,23 @@ class Contract:
             if self._lessons >= MAX_LESSONS or self._frozen:
                 return None
             self._lessons += 1
-            if self._variants is None:
-                self._variants = Variants(self, self.declaration, self.parameters, self._shape)
             try:
                 return self._variants.study(self.needed, arguments)
             except Exception:  # the matcher goes on answering for them
                 return None
 
     def learn(self, lesson: Emitter, result: Any) -> None:
+        self._teach(lambda variants: variants.learn(lesson, result))
+
+    @functools.cached_property
+    def _variants(self) -> Variants:
+        return Variants(self, self.declaration, self.parameters, self._shape)
+
+    def _teach(self, add: Callable[[Variants], bool]) -> None:
+        """Give the wrapper new code, if `add` finds something new for the fast path."""
         with _learning:
-            assert self._variants is not None
             try:
-                if self._frozen or not self._variants.learn(lesson, result):
+                if self._frozen or "generator" in self._shape.form or not add(self._variants):
                     return
             except Exception:
                 return

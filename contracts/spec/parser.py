@@ -157,6 +157,8 @@ class _Parser(ExpressionParser):
                 self.move_to(self.index + 2)
             elif following not in _CONTINUES_AN_AXIS and self.token.lower() not in ("_", "none"):
                 return Axis(self.take())
+        elif self.token.isdigit() and self.following() in ("]", ","):
+            return Axis(self.whole_number("a size of at most 20 digits"))
         if self.accept("..."):
             return Axis(None, many=True)
         marks = ""

@@ -45,7 +45,7 @@ def test_every_violation_of_the_call_is_reported():
         "Contract violated in loss (test_report.py:N)\n"
         "logits has dtype float16, not float32.\n"
         "target['labels'] has size 3 on axis 0, but b = 2 (from logits axis 0).\n"
-        "c > 3 does not hold, where c = 3 (from logits axis 1).\n"
+        "The requirement c > 3 does not hold, where c = 3 (from logits axis 1).\n"
         "target['labels'] breaks 'in [0, c) with c = 3': "
         "it has 7 at [1] (2 of 3 elements; they span 0 to 9).\n"
         "\n"

@@ -75,3 +75,19 @@ def test_variable_sets_the_mode_at_start():
     assert python(program, TENSOR_CONTRACTS=" Off").stdout == "1\n"
     assert "ContractWarning" in python(program, TENSOR_CONTRACTS="warn").stderr
     assert "TENSOR_CONTRACTS must be" in python(program, check=False, TENSOR_CONTRACTS="0").stderr
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"x": x}], ids=["bare", "in a dict"])
+def test_off_learns_to_pass_eager_calls_on_and_still_gives_a_graph_its_shapes(eager, wrap):
+    import tensorflow as tf
+
+    @tc.contract(wrap("[b 4]"))
+    def rank(batch):
+        return len(tf.nest.flatten(batch)[0].shape)
+
+    with tc.configure(mode="off"):
+        assert [rank(wrap(eager(3))) for _ in range(3)] == [1, 1, 1]
+        traced = tf.function(lambda x: rank(wrap(x)), [tf.TensorSpec(None)], autograph=False)
+        assert traced(tf.ones((3, 4))) == 2
+    with pytest.raises(tc.ContractError):
+        rank(wrap(eager(3)))
