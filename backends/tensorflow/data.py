@@ -1,4 +1,4 @@
-"""Checks inside a `tf.data` pipeline, and what an audit can learn of one.
+"""Checks inside a `tf.data` pipeline.
 
 A pipeline's steps are reached through the undocumented `_inputs` and `_functions`.
 """
@@ -6,19 +6,13 @@ A pipeline's steps are reached through the undocumented `_inputs` and `_function
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from tensor_contracts.backends.tensorflow.adapter import backend
 from tensor_contracts.backends.tracing import machinery
 from tensor_contracts.backends.unknown import Unknown
-
-_BATCHES = ("Batch", "ParallelBatch", "PaddedBatch", "GroupByWindow")
-_CHOOSES = (
-    *("AssertCardinality", "Cache", "Filter", "Options", "Prefetch"),
-    *("Repeat", "Shard", "Shuffle", "Skip", "Take"),
-)
 
 
 def map_with_position(dataset: Any, function: Callable[[Any, Unknown], Any]) -> Any:
@@ -56,25 +50,3 @@ def doubting_shapes(element: Any, function: Callable[[Any], Any]) -> Any:
         return checked
 
     return tf.nest.map_structure(restore, function(tf.nest.map_structure(hide, element)), element)
-
-
-class Unbatched(NamedTuple):
-    """The samples that a pipeline draws its batches from."""
-
-    dataset: Any
-    same_sizes: bool  # no later step pads or maps them
-
-
-def beneath_batches(dataset: Any) -> Unbatched | None:
-    """The last step before batching that makes samples; `None` if the pipeline has no batches."""
-    batched, same_sizes = False, True
-    while len(inputs := dataset._inputs()) == 1:
-        step = type(dataset).__name__.strip("_").removesuffix("Dataset")
-        if step in _BATCHES:
-            batched, same_sizes = True, same_sizes and step != "PaddedBatch"
-        elif step in ("Map", "ParallelMap") and not batched:
-            same_sizes = False
-        elif step not in _CHOOSES:
-            break
-        dataset = inputs[0]
-    return Unbatched(dataset, same_sizes) if batched else None
