@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import linecache
+import re
 import sys
 import types
 from typing import Any
@@ -18,7 +20,8 @@ from tensor_contracts.enforce.wrapper import ATTRIBUTE, contract_of, wrap
 from tensor_contracts.spec import annotations, postponed, records
 from tensor_contracts.spec.errors import SpecError
 
-_OWNER = "__tensor_fields_of__"
+_CHECK = "__tensor_fields__"
+_MAKES_ANY_CLASS = re.compile(r"cls\b|\btype\(|__class__|__call__|__init__")
 _TREE_LIBRARIES = ("jax.", "torch.utils._pytree", "tensorflow.python.util.nest")
 
 
@@ -49,7 +52,7 @@ def is_annotated(function: Any) -> bool:
     signature = inspect.signature(function)
     found = annotations.read(function, signature)
     return bool(
-        found.forms or (found.skipped and annotations.worth_reporting(function, signature, False))
+        found.forms or (found.skipped and annotations.worth_reporting(function, signature, True))
     )
 
 
@@ -66,14 +69,12 @@ def fields_as_function(cls: type) -> Any:
     scope = postponed.globals_of(cls.__module__)
     function: Any = types.FunctionType(_nothing.__code__, scope, cls.__name__)
     function.__qualname__, function.__module__ = cls.__qualname__, cls.__module__
-    # Equinox converts such a field after __init__, so its annotation does not hold there yet.
-    late = {field.name for field in dataclasses.fields(cls) if field.metadata.get("converter")}
     parameters = [
         inspect.Parameter(
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=None if optional else inspect.Parameter.empty,
-            annotation=Any if name in late else hint,
+            annotation=hint,
         )
         for name, hint, optional in records.fields_of(cls)
     ]
@@ -83,50 +84,65 @@ def fields_as_function(cls: type) -> Any:
     return function
 
 
-def _nothing(**fields: Any) -> None:
+def _nothing(*instance: Any, **fields: Any) -> None:
     return None
 
 
 def checks_fields(cls: type) -> bool:
     """Whether `cls` itself has a contract on its fields."""
-    return _OWNER in vars(cls)
+    return _CHECK in vars(cls)
 
 
 def check_fields(cls: Any, check: Any) -> None:
     """Have `check` called with the fields of each new instance."""
-    original, earlier = cls.__init__, contract_of(cls.__init__)
+    # Equinox converts fields after __init__, and then calls __check_init__.
+    converts = any(field.metadata.get("converter") for field in dataclasses.fields(cls))
+    entry = "__check_init__" if converts and records.is_equinox(cls) else "__init__"
+    original = cls.__init__ if entry == "__init__" else vars(cls).get(entry, _nothing)
+    earlier = contract_of(original)
     if checks_fields(cls) and earlier is not None and earlier.terms.implicit:
         original = original.__wrapped__
-    names = tuple(check.__signature__.parameters)
+    names, fields = tuple(check.__signature__.parameters), cls.__dataclass_fields__
     required = [p.name for p in check.__signature__.parameters.values() if p.default is not None]
 
+    def is_like_ours(self: Any) -> bool:
+        """A subclass may have a contract of its own, annotate a field anew, or be half built."""
+        theirs = type(self).__dataclass_fields__
+        same = theirs is fields or all([theirs[name] is fields[name] for name in names])  # noqa: C419
+        is_whole = all([hasattr(self, name) for name in required])  # noqa: C419
+        return same and is_whole and getattr(type(self), _CHECK) is check
+
     @functools.wraps(original)
-    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def checked(self: Any, /, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        if type(self) is not cls:  # a subclass may have a contract of its own, or be half built
-            if getattr(self, _OWNER) is not cls or not all([hasattr(self, n) for n in required]):  # noqa: C419
-                return
-        if not tracing.compiling() and _is_being_rebuilt():
+        if type(self) is not cls and not is_like_ours(self):
+            return
+        if not tracing.compiling() and _is_being_rebuilt(type(self), bool(kwargs and not args)):
             return
         try:
-            check(**{name: getattr(self, name, None) for name in names})
+            # By way of the class: Dynamo cannot call what the closure of an __init__ holds.
+            getattr(type(self), _CHECK)(**{name: getattr(self, name, None) for name in names})
         except ContractError:
             frames.trim_traceback()
             raise
 
-    __init__.__dict__[ATTRIBUTE] = contract_of(check)
-    cls.__init__ = __init__
-    setattr(cls, _OWNER, cls)
+    checked.__dict__[ATTRIBUTE] = contract_of(check)
+    setattr(cls, entry, checked)
+    setattr(cls, _CHECK, staticmethod(check))
 
 
 @tracing.machinery
-def _is_being_rebuilt() -> bool:
+def _is_being_rebuilt(cls: type, by_keyword: bool) -> bool:
     """`jax.tree.map` and its like rebuild a class around anything: batches, shapes, None."""
-    frame = sys._getframe(1).f_back
-    for _ in range(2):  # the library's frame, or that of the class's own unflatten before it
-        if frame is None:
-            break
-        if str(frame.f_globals.get("__name__")).startswith(_TREE_LIBRARIES):
-            return True
-        frame = frame.f_back if "unflatten" in frame.f_code.co_name else None
-    return False
+    caller = frame = sys._getframe(1).f_back
+    if caller is None:
+        return False
+    if "unflatten" in caller.f_code.co_name:  # the class's own, which the library has called
+        frame = caller.f_back
+    if frame and str(frame.f_globals.get("__name__")).startswith(_TREE_LIBRARIES):
+        return True
+    if not (by_keyword and records.is_pytree(cls)):
+        return False
+    # A jitted function rebuilds its result with no frame of its own, so only the line can tell.
+    line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+    return bool(line) and cls.__name__ not in line and not _MAKES_ANY_CLASS.search(line)

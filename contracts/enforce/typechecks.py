@@ -67,6 +67,8 @@ def guard(
 class _Guard:
     """What the generated function knows as `_tc`."""
 
+    ContractError, trim = ContractError, staticmethod(frames.trim_traceback)
+
     def __init__(self, body: Callable[..., Any], hints: dict[str, Any], title: str) -> None:
         self.body, self.title = body, title
         self._parameters, self._warned = Parameters(body), set[str]()
@@ -100,7 +102,7 @@ class _Guard:
         Dynamo cannot trace beartype's way of failing. So each hint ends in an alternative of
         ours, which is tried only when the hint has failed.
         """
-        stub = types.FunctionType(source.compile_function([header, "    pass"]), {})
+        stub = types.FunctionType(source.compile_function([header, "    pass"]), globals())
         if "return" not in names.values():
             defaults = self._parameters.signature.parameters.values()
             given = [p for p in defaults if p.default is not p.empty]
@@ -135,7 +137,7 @@ class _Guard:
         checks.append(
             f"return _tc.check_result({call})" if "return" in self._hints else f"return {call}"
         )
-        lines = [shape.header(), *source.indent(checks)]
+        lines = [shape.header(), *source.indent(source.reporting(checks))]
         code = source.compile_function(lines, source.register(f"{self.title}, types", lines))
         scope = getattr(self.body, "__globals__", None) or globals()
         function = types.FunctionType(code, scope, closure=(types.CellType(self),))
@@ -221,8 +223,11 @@ def _configuration() -> beartype.BeartypeConf:
 def _configured(symbolic_int: Any) -> beartype.BeartypeConf:
     """A random draw cannot be traced, and `torch.export` passes symbols for sizes."""
     overrides = {} if symbolic_int is None else {int: int | symbolic_int}
+    options: dict[str, Any] = (
+        {"is_random": False} if hasattr(beartype.BeartypeConf, "is_random") else {}
+    )
     return beartype.BeartypeConf(
-        is_random=False, is_pep484_tower=True, hint_overrides=beartype.FrozenDict(overrides)
+        is_pep484_tower=True, hint_overrides=beartype.FrozenDict(overrides), **options
     )
 
 

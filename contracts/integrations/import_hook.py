@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
-import re
+import copy
+import os
 import sys
 import types as _types
 from collections.abc import Iterable, Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from typing import Any
 
-from tensor_contracts.backends import tracing
-from tensor_contracts.enforce import classes, frames
-from tensor_contracts.enforce.errors import UncheckedWarning
-from tensor_contracts.enforce.terms import Terms, title_of
-from tensor_contracts.enforce.wrapper import wrap
-from tensor_contracts.spec.errors import SpecError
+from tensor_contracts.integrations import hooked
 
 _DECORATOR = "__tensor_contracts__"
-_LEFT_ALONE = re.compile(r"(?:\w+\.)*(?:contract|overload|no_type_check)\b")
-_COMPILES_ITSELF = re.compile(r"(?:numba|nb|triton|cuda)\.|njit\b")
+_GIVES_SAMPLES = ("__getitem__", "__iter__")
 
 
 def install_import_hook(*packages: str | Iterable[str], types: bool = False) -> ImportHook:
@@ -39,7 +33,7 @@ def install_import_hook(*packages: str | Iterable[str], types: bool = False) -> 
     ]
     if early:
         more = f" and {len(early) - 3} more" * (len(early) > 3)
-        _warn(", ".join(sorted(early)[:3]) + more, "it was imported before the hook was installed")
+        hooked.warn(", ".join(sorted(early)[:3]) + more, "it was imported before the hook.")
     sys.meta_path.insert(0, hook)
     return hook
 
@@ -72,10 +66,6 @@ def _is_past_hooking(module: Any) -> bool:
     return not getattr(spec, "_initializing", False)
 
 
-def _warn(where: str, why: str) -> None:
-    frames.warn(UncheckedWarning(f"Not checked in {where}:\n  the annotations: {why}"))
-
-
 class ImportHook:
     """Finds nothing itself: it changes the loader of what the other finders find."""
 
@@ -105,27 +95,37 @@ class ImportHook:
         spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if spec is None or not spec.has_location or isinstance(spec.loader, ExtensionFileLoader):
             return spec
-        if type(spec.loader) is SourceFileLoader:
+        rewriter = spec.loader if type(spec.loader).__module__.startswith("_pytest.") else None
+        if spec.origin and (rewriter or type(spec.loader) is SourceFileLoader):
             hooks = [one for one in sys.meta_path if isinstance(one, ImportHook)]
             types = any(hook.types for hook in hooks if hook.covers(name))
-            spec.loader = _Loader(name, spec.loader.path, types)
-        elif not type(spec.loader).__module__.startswith("_pytest."):  # which takes test modules
-            _warn(name, f"it is loaded by {type(spec.loader).__name__}, not from a source file.")
+            spec.loader = _Loader(name, spec.origin, types, rewriter)
+        else:
+            hooked.warn(
+                name, f"it is loaded by {type(spec.loader).__name__}, not from a source file."
+            )
         return spec
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, types: bool) -> None:
+    """`rewriter` is pytest's loader, for a module whose asserts that was going to rewrite."""
+
+    def __init__(self, name: str, path: str, types: bool, rewriter: Any) -> None:
         super().__init__(name, path)
-        self._types = types
+        self._types, self._rewriter = types, rewriter
 
     def get_code(self, fullname: str) -> _types.CodeType:
         """Cached bytecode is neither read nor written, since other runs share it."""
-        tree = ast.parse(self.get_data(self.path), self.path)
-        if _decorate(tree):
+        text = self.get_data(self.path)
+        tree = ast.parse(text, self.path)
+        if _decorate(tree, os.path.basename(self.path)):
             source = ast.alias("with_types" if self._types else "without_types", _DECORATOR)
-            tree.body.insert(_after_futures(tree), ast.ImportFrom(__name__, [source], 0))
-        return compile(ast.fix_missing_locations(tree), self.path, "exec", dont_inherit=True)
+            tree.body.insert(_after_futures(tree), ast.ImportFrom(hooked.__name__, [source], 0))
+            ast.fix_missing_locations(tree)
+        if self._rewriter is not None:
+            rewrite = sys.modules[type(self._rewriter).__module__].rewrite_asserts
+            rewrite(tree, text, self.path, self._rewriter.config)
+        return compile(tree, self.path, "exec", dont_inherit=True)
 
 
 def _after_futures(tree: ast.Module) -> int:
@@ -133,67 +133,46 @@ def _after_futures(tree: ast.Module) -> int:
     return len(futures) + (ast.get_docstring(tree) is not None)
 
 
-def _decorate(tree: ast.Module) -> bool:
-    """Beneath a function's decorators, which may hide it; above a class's, which make its fields."""
+def _decorate(tree: ast.Module, filename: str) -> bool:
+    """Beneath a function's decorators, which may hide it; above a class's, which add fields."""
     changed = False
+    of_its_class: dict[ast.AST, list[ast.expr]] = {}
     for node in ast.walk(tree):
-        if not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-            continue
-        theirs = [ast.unparse(decorator) for decorator in node.decorator_list]
-        if any(map(_LEFT_ALONE.match, theirs)):
-            continue
-        ours: ast.expr = ast.Name(_DECORATOR, ast.Load())
-        if isinstance(node, ast.ClassDef):
-            if node.decorator_list or node.bases:
-                first = (node.decorator_list or [node])[0]
-                node.decorator_list.insert(0, _placed(ours, first))
-                changed = True
-        elif node.returns or any(getattr(arg, "annotation", None) for arg in ast.walk(node.args)):
-            if any(map(_COMPILES_ITSELF.match, theirs)):
-                ours = ast.Attribute(ours, "leave", ast.Load())
-            node.decorator_list.append(_placed(ours, node))
+        if isinstance(node, ast.ClassDef) and (node.decorator_list or node.bases):
+            for method in node.body:
+                if getattr(method, "name", None) in _GIVES_SAMPLES:
+                    of_its_class[method] = list(filter(_is_dotted_name, node.decorator_list))
+            hints = [line.annotation for line in node.body if isinstance(line, ast.AnnAssign)]
+            first = (node.decorator_list or [node])[0]
+            node.decorator_list.insert(0, _ours(node.name, filename, first, hints, []))
             changed = True
+        elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            found = [arg.annotation for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
+            hints = [hint for hint in (*found, node.returns) if hint]
+            above = [d.func if isinstance(d, ast.Call) else d for d in node.decorator_list]
+            above = [*filter(_is_dotted_name, above), *of_its_class.get(node, ())]
+            if hints:
+                node.decorator_list.append(_ours(node.name, filename, node, hints, above))
+                changed = True
     return changed
 
 
-def _placed(expression: ast.expr, at: ast.stmt | ast.expr) -> ast.expr:
-    for node in ast.walk(expression):
+def _is_dotted_name(node: ast.expr) -> bool:
+    """Such a decorator can be looked up twice with no harm."""
+    return (
+        _is_dotted_name(node.value) if isinstance(node, ast.Attribute) else type(node) is ast.Name
+    )
+
+
+def _ours(
+    name: str, filename: str, at: ast.stmt | ast.expr, hints: list[ast.expr], above: list[ast.expr]
+) -> ast.expr:
+    texts = ast.Constant(tuple(map(ast.unparse, hints)))  # type: ignore[arg-type]
+    title = ast.Constant(f"{name} ({filename}:{at.lineno})")
+    arguments = [ast.Name("__name__", ast.Load()), title, texts, *copy.deepcopy(above)]
+    call = ast.Call(ast.Name(_DECORATOR, ast.Load()), arguments, [])
+    for node in ast.walk(call):
         if isinstance(node, ast.expr):
             node.lineno = node.end_lineno = at.lineno
             node.col_offset = node.end_col_offset = at.col_offset
-    return expression
-
-
-class _Decorator:
-    """What a module under the hook knows as `__tensor_contracts__`."""
-
-    def __init__(self, types: bool) -> None:
-        self._terms = Terms(types=types, implicit=True)
-
-    @tracing.machinery
-    def __call__(self, target: Any) -> Any:
-        if tracing.compiling():
-            return target  # a def inside compiled code: Dynamo cannot trace making a contract
-        try:
-            if isinstance(target, _types.FunctionType):
-                return wrap(target, self._terms) if classes.is_annotated(target) else target
-            if isinstance(target, type) and dataclasses.is_dataclass(target):
-                self._on_dataclass(target)
-        except SpecError as error:
-            _warn(title_of(target), str(error))
-        return target
-
-    def _on_dataclass(self, cls: type) -> None:
-        is_new = "__dataclass_fields__" in vars(cls) or "__init__" in vars(cls)
-        if is_new and not classes.checks_fields(cls):
-            fields = classes.fields_as_function(cls)
-            if classes.is_annotated(fields):
-                classes.check_fields(cls, wrap(fields, self._terms))
-
-    def leave(self, function: Any) -> Any:
-        if classes.is_annotated(function):
-            _warn(title_of(function), "its compiler takes the function only as it was written.")
-        return function
-
-
-without_types, with_types = _Decorator(False), _Decorator(True)
+    return call

@@ -9,6 +9,7 @@ import pytest
 
 from tensor_contracts.enforce import classes, wrapper
 from tensor_contracts.enforce.terms import title_of
+from tensor_contracts.integrations import hooked
 from tensor_contracts.integrations.import_hook import install_import_hook
 from tensor_contracts.spec.nodes import ANYTHING
 
@@ -18,6 +19,7 @@ _KEY = "tensor_contracts"
 
 class Summary:
     def __init__(self, packages: list[str]) -> None:
+        hooked.unchecked.clear()
         self._hook = install_import_hook(*packages)
         # By title, since a nested function gets a new contract each time that it is defined.
         self._contracts: dict[str, wrapper.Contract] = {}
@@ -51,6 +53,7 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         for title in self._contracts:
             self._count(title)
+        self._found["unchecked"].update(hooked.unchecked)
         self._found["imported"].update(name for name in self._hook.packages if name in sys.modules)
         output = getattr(session.config, "workeroutput", None)  # in a worker of pytest-xdist
         if output is not None:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensor_contracts.spec import postponed
-from tensor_contracts.spec.structures import Written
+from tensor_contracts.spec import plain_types, postponed
+from tensor_contracts.spec.structures import Written, any_of
 from tensor_contracts.spec.translation import Problem, Translator
 
 RECORD = "__fields_of__"
 """On a function that stands for the fields of a class, the attribute that holds the class."""
 
+_BINARY = re.compile(
+    r"__(?:[ri]?(?:add|sub|mul|matmul|truediv|floordiv|mod|pow|[lr]shift|and|x?or)|eq|ne|[lg][te])__"
+)
 _PLAIN = frozenset(map(id, (inspect.Parameter.empty, None, Any, int, float, bool, str)))
 
 
@@ -56,23 +60,16 @@ def read(function: Callable[..., Any], signature: inspect.Signature) -> Annotate
 
 
 def worth_reporting(
-    function: Callable[..., Any], signature: inspect.Signature, has_specs: bool
+    function: Callable[..., Any], signature: inspect.Signature, sift: bool
 ) -> dict[str, str]:
-    """What `read` skips, less the annotations that hold no spec.
-
-    The module's source tells of most names that did not resolve. One that it says nothing of
-    counts as a spec, unless the contract `has_specs` that are given to it as arguments.
-    """
-    plain, guessed = (_translate(function, signature, guess) for guess in (False, True))
+    """What `read` skips. `sift` leaves out the names that the source shows to hold no spec."""
+    plain = _translate(function, signature, guess=False)
+    guessed = _translate(function, signature, guess=True) if sift else plain
     return {
         name: _explained(problems)
         for name, (form, problems) in plain.items()
         if problems
-        and (
-            guessed[name][0] != form
-            or any(one.evident for one in problems)
-            or any(one.evident or not has_specs for one in guessed[name][1])
-        )
+        and (guessed[name][0] != form or guessed[name][1] or any(one.evident for one in problems))
     }
 
 
@@ -90,15 +87,29 @@ def _translate(
     inner = inspect.unwrap(function)
     yields = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
     is_record, scope = RECORD in getattr(function, "__dict__", ()), postponed.scope_of(function)
-    found = {
-        name: translator.read(
-            hint, scope_for(function, name) if is_record else scope, yields and name == "return"
-        )
-        for name, hint in hints_of(signature).items()
-        if id(hint) not in _PLAIN
-    }
+    found = {}
+    for name, hint in hints_of(signature).items():
+        if id(hint) not in _PLAIN:
+            where = scope_for(function, name) if is_record else scope
+            form, problems = translator.read(hint, where, yields and name == "return")
+            other = form and _also_valid(function, signature, name, translator.has_ours)
+            found[name] = any_of(form, other) if form and other else form, problems
     # To jaxtyping, b and *b are two names.
     clashes = translator.single & translator.variadic
     if clashes and not renamed:
         return _translate(function, signature, guess, frozenset(clashes))
     return found
+
+
+def _also_valid(
+    function: Callable[..., Any], signature: inspect.Signature, name: str, has_ours: bool
+) -> Written | None:
+    """What no annotation is expected to mention: a placeholder default, or `NotImplemented`."""
+    if name == "return":
+        declines = _BINARY.fullmatch(getattr(function, "__name__", ""))
+        return plain_types.form_of_placeholder(NotImplemented) if declines else None
+    default = signature.parameters[name].default
+    # To a spec of ours a number is a scalar, whose values it may restrict.
+    if default is signature.empty or (has_ours and isinstance(default, (int, float, complex))):
+        return None
+    return plain_types.form_of_placeholder(default)

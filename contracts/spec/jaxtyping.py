@@ -32,6 +32,7 @@ _OUR_NAMES = {
     **{"str_": "string", "bytes_": "string"},
 }
 _MARKS = re.compile(r"(?:[#*_?]|[^=#*_?][^=]*=(?!=))*")
+_SPACED_OPERATOR = re.compile(r"\s+(\+|-|//?|%)\s+")
 _ONE_DIVISION = re.compile(r"[\w*{}.]+/[\w{}.]+")
 
 
@@ -61,11 +62,15 @@ def _is_theirs(hint: Any) -> bool:
     return isinstance(hint, type) and type(hint).__module__.startswith("jaxtyping.")
 
 
-def translate(hint: Any, readable: frozenset[str], renamed: frozenset[str]) -> Array:
-    """Braces may read the arguments in `readable`. Each `*name` in `renamed` becomes `*name_`."""
+def translate(hint: Any, readable: frozenset[str], renamed: frozenset[str], mapped: bool) -> Array:
+    """Braces may read the arguments in `readable`. Each `*name` in `renamed` becomes `*name_`.
+
+    An array that is `mapped` may have gained leading axes, and be of any framework.
+    """
     readable = readable if "{" in hint.dim_str else frozenset()
     names = tuple(hint.dtypes) if isinstance(hint.dtypes, (tuple, list)) else None
-    return _translate(hint.array_type, names, hint.dim_str, readable, renamed)
+    cls = Any if mapped else hint.array_type
+    return _translate(cls, names, hint.dim_str, readable, renamed, mapped)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,11 +80,15 @@ def _translate(
     shape: str,
     readable: frozenset[str],
     renamed: frozenset[str],
+    mapped: bool,
 ) -> Array:
     is_any = cls is Any or not isinstance(cls, type) or getattr(cls, "_is_protocol", False)
     prefix = "" if is_any else framework_prefix(cls)
     lost: list[str] = []
-    axes = [_axis(word, readable, renamed, lost) for word in shape.split()]
+    axes = [_axis(word, readable, renamed, lost) for word in _words(shape)]
+    if mapped:  # a run of axes takes up the new ones, so what stands before it has moved
+        at = next((i for i, axis in enumerate(axes) if axis[0] in "*."), -1)
+        axes = ["...", *axes[at + 1 :]]
     dtype = _dtype(names, prefix or "", lost)
     text = f"{dtype}[{' '.join(axes)}]"
     found = [(axis.startswith("*"), axis.lstrip("*#")) for axis in axes]
@@ -89,6 +98,17 @@ def _translate(
         frozenset(name for many, name in found if many),
         tuple(lost),
     )
+
+
+def _words(shape: str) -> list[str]:
+    """As jaxtyping splits it, but for `(h w)` and `n + 1`, which no call could pass there."""
+    words: list[str] = []
+    for word in _SPACED_OPERATOR.sub(r"\1", shape).split():
+        if words and sum(map(words[-1].count, "({")) > sum(map(words[-1].count, ")}")):
+            words[-1] += f" {word}"
+        else:
+            words.append(word)
+    return words
 
 
 def _dtype(names: tuple[Any, ...] | None, prefix: str, lost: list[str]) -> str:

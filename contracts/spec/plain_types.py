@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
+import functools
 import typing
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
@@ -66,6 +68,24 @@ def _is_stream(cls: type, other: type) -> bool:
 
 Stream = abc.ABCMeta("iterator", (), {"__subclasshook__": classmethod(_is_stream)})
 """An iterable that `Each` does not go through."""
+
+
+@functools.lru_cache(maxsize=256)
+def _exactly(kind: type) -> type:
+    def takes(cls: type, other: type) -> bool:
+        return other is kind
+
+    name = "the default" if kind is object else kind.__name__
+    return abc.ABCMeta(name, (), {"__subclasshook__": classmethod(takes)})
+
+
+def form_of_placeholder(value: Any) -> Written | None:
+    """What takes a default that stands for no tensor, such as a sentinel, `0.0` or `()`."""
+    if isinstance(value, (tuple, list, set, frozenset, Mapping)):
+        return None if value else ("each", "...", 0)
+    if value is None or hasattr(value, "shape") or dataclasses.is_dataclass(value):
+        return None
+    return ("instance", _exactly(type(value)))
 
 
 def form_of_plain(hint: Any) -> Written:

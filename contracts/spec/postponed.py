@@ -10,13 +10,14 @@ import inspect
 import linecache
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import resolve_name
-from types import CodeType
+from types import CodeType, GenericAlias, UnionType
 from typing import Any, NamedTuple
 
 from tensor_contracts.spec.dtypes import FRAMEWORKS
 from tensor_contracts.spec.errors import SpecError
+from tensor_contracts.spec.structures import Spec
 
 _LOOKS_LIKE_A_SPEC = re.compile(
     r"""Annotated\[ | PyTree\[ | PRNGKeyArray | ,\s*f?['"][^'"]*['"]\s*,?\s*\]
@@ -46,15 +47,21 @@ class Scope(NamedTuple):
         """With `guess`, names that exist only for type checkers are looked for too."""
         try:
             code = _compiled(text)
+            others = self.others()
+            # A class's alias hides a global. Its method `list`, or a field's default, does not.
+            seen = {n: others[n] for n in code.co_names if n in others and _is_hint(others[n])}
             missing = [n for n in code.co_names if not (n in self.module or hasattr(builtins, n))]
-            if not missing:
-                return eval(code, self.module)
-            others = {**(_guesses(self.module, missing) if guess else {}), **self.others()}
-            return eval(code, self.module, {n: others[n] for n in missing if n in others})
+            others = {**(_guesses(self.module, missing) if guess and missing else {}), **others}
+            return eval(code, self.module, seen | {n: others[n] for n in missing if n in others})
         except SpecError:
             raise
         except Exception as error:
             raise Unresolved(text, error) from None
+
+
+def _is_hint(value: object) -> bool:
+    kinds = (type, GenericAlias, UnionType, Spec)
+    return isinstance(value, kinds) or type(value).__module__ in ("typing", "typing_extensions")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -137,7 +144,7 @@ def _origins(source: str) -> dict[str, tuple[str, str]]:
     """The module and attribute that each name is imported from; none for a class with no fields."""
     origins = {}
     with contextlib.suppress(SyntaxError):
-        for node in _statements(ast.parse(source).body):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom):
                 path = "." * node.level + (node.module or "")
                 origins |= {one.asname or one.name: (path, one.name) for one in node.names}
@@ -149,8 +156,3 @@ def _origins(source: str) -> dict[str, tuple[str, str]]:
                 if not any(isinstance(line, ast.AnnAssign) for line in node.body):
                     origins[node.name] = ("", "")
     return origins
-
-
-def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    for node in body:
-        yield from _statements(node.body) if isinstance(node, (ast.If, ast.Try)) else [node]

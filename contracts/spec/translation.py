@@ -6,25 +6,20 @@ import collections.abc as abc
 import contextlib
 import dataclasses
 import functools
-import re
 import types
 import typing
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from tensor_contracts.spec import dtypes, jaxtyping, names, plain_types, postponed, records
+from tensor_contracts.spec import jaxtyping, metadata, plain_types, postponed, records
 from tensor_contracts.spec.errors import SpecError
-from tensor_contracts.spec.nodes import TensorSpec
 from tensor_contracts.spec.postponed import Scope, Unresolved
-from tensor_contracts.spec.sizes import Read, leaves
 from tensor_contracts.spec.structures import Spec, Written, any_of, node_of, written
 
 UNIONS = (typing.Union, types.UnionType)
 _QUALIFIERS = ("Final", "Required", "NotRequired", "ReadOnly")
 _YIELDING = (abc.Iterable, abc.Iterator, abc.Generator)
 _YIELDING_LATER = (abc.AsyncIterable, abc.AsyncIterator, abc.AsyncGenerator)
-_OPENS_A_SPEC = re.compile(r"\s*(?:[\w.]+(?:\s*\|\s*[\w.]+)*)?\[")
-_WORD_THEN_SHAPE = re.compile(r"\s*(?:\w+\.)*(\w+)(?:\s*\|\s*[\w.]+)*\s+\[")
 _MAX_STEPS = 1500  # of one pass over a recursive type
 _MAX_LEVELS = 12
 _TOO_DEEP = ("unchecked", "it lies deeper in a recursive type than a contract follows")
@@ -48,6 +43,7 @@ class _Where(NamedTuple):
     variables: dict[Any, tuple[Any, _Where]]  # what the type variables stand for
     in_record: bool = False
     complete: bool = False  # a type with no spec has a form too, as the leaf of a tree must
+    mapped: bool = False  # in a class that JAX may have stacked, filtered or moved to the host
 
 
 class Translator:
@@ -61,6 +57,7 @@ class Translator:
     def read(self, hint: Any, scope: Scope, yields: bool) -> tuple[Written | None, list[Problem]]:
         """A written form is finite, so a recursive type is unrolled as far as a budget allows."""
         self._holding: set[Hashable] = set()
+        self.has_ours = False  # whether this annotation has a spec in our own language
         attempt = functools.partial(self._pass, hint, _Where(scope, self._arguments, {}), yields)
         form = attempt(0)
         problems = self._problems
@@ -107,7 +104,7 @@ class Translator:
             elif isinstance(hint, typing.TypeVar):
                 if hint in where.variables:
                     hint, outer = where.variables[hint]
-                    where = outer._replace(complete=where.complete)
+                    where = outer._replace(complete=where.complete, mapped=where.mapped)
                 else:
                     hint = hint.__bound__ or _union(hint.__constraints__ or (Any,))
             elif isinstance(hint, dataclasses.InitVar):
@@ -132,11 +129,11 @@ class Translator:
         if self._levels and self._steps > _MAX_STEPS:
             raise _TooLarge
         if jaxtyping.is_array(hint):
-            array = jaxtyping.translate(hint, where.readable, self._renamed)
+            array = jaxtyping.translate(hint, where.readable, self._renamed, where.mapped)
             self.single |= array.single
             self.variadic |= array.variadic
             self._problems += map(Problem, array.lost)
-            return array.form
+            return _or_none(array.form, where.mapped)
         origin, args = typing.get_origin(hint), typing.get_args(hint)
         if isinstance(hint, (str, typing.ForwardRef)) or _is_alias(origin or hint):
             key = (hint, id(where.scope.module))
@@ -165,7 +162,8 @@ class Translator:
         self, hint: Any, where: _Where, translate: Callable[[], Written | None]
     ) -> Written | None:
         """Translate something that has a name, and so may contain itself."""
-        key = (_identity(hint), where.complete, where.in_record, _identity_of(where.variables))
+        flags = where.complete, where.in_record, where.mapped
+        key = (_identity(hint), flags, _identity_of(where.variables))
         if key[0] in self._open and len(self._open) - len(set(self._open)) >= self._levels:
             self._was_cut = True
             return _TOO_DEEP if key[0] in self._holding else None
@@ -182,18 +180,18 @@ class Translator:
         members = list(self._members(base, where))
         on_array = any(jaxtyping.is_array(m) or plain_types.is_array_type(m) for m in members)
         for extra in extras:
-            if isinstance(extra, Spec) or (on_array and _opens_a_spec(extra)):
-                ours = written(extra)
-                roots = _roots_read(ours) - where.readable if where.in_record else ()
+            if isinstance(extra, Spec) or (on_array and metadata.opens_a_spec(extra)):
+                ours, self.has_ours = written(extra), True
+                roots = metadata.roots_read(ours) - where.readable if where.in_record else ()
                 if roots:
                     why = (
                         f"a field's spec reads {min(roots)}, which only a contract on its class can"
                     )
                     self._problems.append(Problem(why))
                     continue
-                form = ours if form is None else _together(form, ours)
+                form = ours if form is None else metadata.together(form, ours)
                 form = _or_none(form, type(None) in members)
-            elif _is_surely_a_spec(extra):
+            elif metadata.is_surely_a_spec(extra):
                 why = f"{extra!r} counts only on an array type or Any. Write tc.Spec({extra!r})"
                 self._problems.append(Problem(why))
         return self._form(base, where) if form is None and where.complete else form
@@ -233,6 +231,7 @@ class Translator:
             variables=_variables(getattr(cls, "__parameters__", ()), hint, where),
             in_record=own or where.in_record,
             complete=False,
+            mapped=where.mapped or (own and records.is_pytree(cls)),
         )
         for base in cls.__mro__:
             for parent in vars(base).get("__orig_bases__", ()):
@@ -242,7 +241,8 @@ class Translator:
         forms = {}
         for name, annotation, optional in records.fields_of(cls):
             scope = postponed.scope_of_field(cls, name)
-            forms[name] = _or_none(self._form(annotation, inside._replace(scope=scope)), optional)
+            form = self._form(annotation, inside._replace(scope=scope))
+            forms[name] = _or_none(form, optional or inside.mapped)
         if not any(forms.values()):
             return None
         if records.kind_of(cls) == "named tuple":
@@ -318,34 +318,3 @@ def _name(hint: Any) -> str:
 
 def _or_none(form: Written | None, optional: bool) -> Written | None:
     return any_of(form, "None") if form and optional else form
-
-
-def _opens_a_spec(extra: object) -> bool:
-    if not isinstance(extra, str):
-        return False
-    spaced = _WORD_THEN_SHAPE.match(extra)
-    return bool(_OPENS_A_SPEC.match(extra) or (spaced and spaced[1].lower() in dtypes.SPELLINGS))
-
-
-def _is_surely_a_spec(extra: Any) -> bool:
-    with contextlib.suppress(SpecError):
-        node = node_of(extra) if _opens_a_spec(extra) else None
-        return isinstance(node, TensorSpec) and node.dtypes is not None
-    return False
-
-
-def _roots_read(form: Written) -> set[str]:
-    found: list[Any] = [use.what for use in names.uses_in(node_of(form))]
-    return {leaf.root for what in found for leaf in leaves(what) if isinstance(leaf, Read)}
-
-
-def _together(theirs: Written, ours: Written) -> Written:
-    """Clauses on any shape join the other spec, which then has an `@` of its own and one row."""
-    if not isinstance(theirs, str) and theirs[0] == "either":
-        return any_of(*(o if o == "None" else _together(o, ours) for o in theirs[1:]))
-    if isinstance(theirs, str) and isinstance(ours, str) and ours.startswith("[...]"):
-        with contextlib.suppress(SpecError):
-            joined = theirs + ours.removeprefix("[...]")
-            if isinstance(node_of(joined), TensorSpec):
-                return joined
-    return ("both", theirs, ours)

@@ -1,0 +1,105 @@
+"""The decorator that the import hook puts on each annotated definition."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import types as _types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from tensor_contracts.backends import tracing
+from tensor_contracts.enforce import classes, frames
+from tensor_contracts.enforce.errors import UncheckedWarning
+from tensor_contracts.enforce.terms import Terms, title_of
+from tensor_contracts.enforce.wrapper import wrap
+from tensor_contracts.spec.errors import SpecError
+from tensor_contracts.spec.postponed import Scope, globals_of
+from tensor_contracts.spec.translation import Translator
+
+_COMPILERS = ("numba", "triton", "taichi", "warp")  # these read a function's code or its source
+_READ_ANNOTATIONS = ("tensor_contracts.enforce.decorator", "tensor_contracts.data.dataset")
+
+unchecked: dict[str, None] = {}
+"""Each module or function that a hook could give no contract, with the reason."""
+
+
+def warn(where: str, why: str) -> None:
+    unchecked[f"{where}: the annotations: {why.splitlines()[0].rstrip('.')}"] = None
+    frames.warn(UncheckedWarning(f"Not checked in {where}:\n  the annotations: {why}"))
+
+
+class _Decorator:
+    """What a module under the hook knows as `__tensor_contracts__`."""
+
+    def __init__(self, types: bool) -> None:
+        self._terms = Terms(types=types, implicit=True)
+
+    @tracing.machinery
+    def __call__(
+        self, module: str, title: str, hints: tuple[str, ...], *above: Any
+    ) -> Callable[[Any], Any]:
+        """The decorator for one definition. `above` are those that it has already."""
+        if tracing.compiling():  # Dynamo cannot trace the making of a contract
+            _leave(module, title, hints, "it is defined inside compiled code.")
+            return _unchanged
+        if any(map(_decides_for_itself, above)):
+            return _unchanged
+        if any(_home_of(one).partition(".")[0] in _COMPILERS for one in above):
+            _leave(module, title, hints, "its compiler takes it only as it was written.")
+            return _unchanged
+        return self._apply
+
+    @tracing.machinery
+    def _apply(self, target: Any) -> Any:
+        try:
+            if isinstance(target, _types.FunctionType):
+                return wrap(target, self._terms) if classes.is_annotated(target) else target
+            if isinstance(target, type) and dataclasses.is_dataclass(target):
+                self._on_dataclass(target)
+        except SpecError as error:
+            warn(title_of(target), str(error))
+        return target
+
+    def _on_dataclass(self, cls: type) -> None:
+        is_new = "__dataclass_fields__" in vars(cls) or "__init__" in vars(cls)
+        if is_new and not (classes.checks_fields(cls) or vars(cls).get("__no_type_check__")):
+            fields = classes.fields_as_function(cls)
+            if classes.is_annotated(fields):
+                classes.check_fields(cls, wrap(fields, self._terms))
+
+
+@tracing.machinery
+def _unchanged(target: Any) -> Any:
+    return target
+
+
+def _home_of(decorator: Any) -> str:
+    if isinstance(decorator, functools.partial):  # as tc.contract(...) gives
+        decorator = decorator.func
+    return str(getattr(decorator, "__module__", ""))
+
+
+def _decides_for_itself(decorator: Any) -> bool:
+    """`tc.contract` and `tc.dataset` read the annotations; the other two say not to."""
+    if decorator is typing.overload or decorator is typing.no_type_check:
+        return True
+    return _home_of(decorator) in _READ_ANNOTATIONS
+
+
+def _leave(module: str, title: str, hints: tuple[str, ...], why: str) -> bool:
+    """Warn, if a definition with these annotations would have had a contract."""
+    translator = Translator(frozenset(), frozenset(), guess=True)
+    with contextlib.suppress(SpecError):
+        found = [translator.read(hint, Scope(globals_of(module)), False) for hint in hints]
+        if not any(form or any(one.evident for one in problems) for form, problems in found):
+            return False
+    warn(title, why)
+    return True
+
+
+_leave._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+without_types, with_types = _Decorator(False), _Decorator(True)
