@@ -118,17 +118,6 @@ def first_parameter(module: Any, floating: bool = False) -> torch.Tensor | None:
     return None
 
 
-def leftmost_parameter(module: Any) -> torch.Tensor | None:
-    """`first_parameter` where first children lead to it, as they mostly do. Else `None`."""
-    while module is not None:
-        for parameter in module._parameters.values():
-            return parameter  # type: ignore[no-any-return]
-        children, module = module._modules, None
-        for module in children.values():  # noqa: B007
-            break
-    return None
-
-
 def leftmost_parameter(module: Any) -> Any:
     """`first_parameter` where first children lead to it, as they mostly do. Else `None`."""
     while module is not None:
