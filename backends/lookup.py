@@ -37,9 +37,10 @@ def _backend_of_type(cls: type) -> Backend:
     return plain.scalars if issubclass(cls, (int, float, complex)) else plain.arrays
 
 
-def backend_of(value: object) -> Backend:
+def backend_of(value: Any) -> Backend:
     """The adapter that answers for `value`: a tensor, a module, a dtype or anything else."""
-    return _backend_of_type(type(value))
+    cls: type = type(value)
+    return _backend_of_type(cls)
 
 
 def describe(value: Any) -> Facts | None:

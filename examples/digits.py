@@ -1,4 +1,4 @@
-"""Train a PyTorch CNN and a Keras model on digits under one loss contract, then slip three times."""
+"""Train a PyTorch CNN and a Keras model under one loss contract, then make three mistakes."""
 
 import os
 

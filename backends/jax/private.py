@@ -42,7 +42,7 @@ def _effect() -> Any:
 
 @functools.cache
 def _primitive() -> Primitive:
-    """A check that takes its form only when it is lowered, which is when JAX tells if it exports."""
+    """A check that takes its form when it is lowered: only then does JAX tell if it exports."""
     effect, primitive = _effect(), Primitive("contract")
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(lambda *_, **__: ([], {effect}))

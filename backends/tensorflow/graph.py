@@ -33,7 +33,7 @@ _INT32_MAX = 2**31 - 1
 
 
 def defer(checks: Sequence[Deferred], unchecked: Callable[[Deferred, str], None]) -> list[Any]:
-    """Add the checks to the graph: ranks, then sizes, then values. Gives the last ops to wait for."""
+    """Add the checks to the graph: ranks, then sizes, then values. Gives the ops to wait for."""
     in_xla = private.in_xla()
     stages: tuple[list[Deferred], ...] = ([], [], [])
     for check in checks:

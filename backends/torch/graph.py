@@ -6,7 +6,7 @@ Dynamo traces `assert_all`, so it takes conditions as plain nested tuples, here 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from tensor_contracts.backends.protocol import Deferred
 from tensor_contracts.backends.unknown import OPERATORS, Unknown
 from tensor_contracts.backends.values import ValueTest, in_ranges, with_bounds
 
-SYMBOLIC_OPERATORS = {
+SYMBOLIC_OPERATORS: dict[str, Callable[..., Any]] = {
     **OPERATORS,
     "min": torch.sym_min,
     "max": torch.sym_max,
@@ -77,9 +77,8 @@ def holds(tensor: torch.Tensor, test: ValueTest) -> torch.Tensor:
     if test.kind == "finite":
         return tensor.isfinite().all()
     if test.kind == "sums":
-        return ((tensor.sum(test.axis) - test.total).abs() <= test.tolerance).all()
-    passing: torch.Tensor = in_ranges(tensor, test.ranges)
-    return passing.all()
+        return torch.all((tensor.sum(test.axis) - test.total).abs() <= test.tolerance)
+    return torch.all(in_ranges(tensor, test.ranges))
 
 
 def assert_all(checks: Sequence[tuple[Any, str]]) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from tensor_contracts.backends.private_names import optional, required
 
-jit_tracing: Callable[[], bool] = optional("torch._C:_is_tracing", torch.jit.is_tracing)
+jit_tracing: Callable[[], bool] = optional("torch._C:_is_tracing", optional("torch.jit:is_tracing"))
 is_wrapped: Callable[[torch.Tensor], bool] = optional(
     "torch._C._functorch:is_functorch_wrapped_tensor", lambda tensor: False
 )

@@ -27,7 +27,7 @@ class Claim(NamedTuple):
     axis: Axis
     actual: Any
     seen: Seen
-    index: int | None  # the axis's number; None for the length of an Each
+    index: int | None  # type: ignore[assignment]  # the axis's; None for the length of an Each
 
 
 class Binding(NamedTuple):

@@ -75,7 +75,9 @@ class Misfit(Passage):
         warn_unchecked(self._declaration, self._declaration.title, [(why, why)])
         return result
 
-    item = leave
+    @machinery
+    def item(self, item: Any) -> Any:
+        return self.leave(item)
 
 
 class Call(Passage):

@@ -19,9 +19,7 @@ from tensor_contracts.enforce.schedule import Schedule
 from tensor_contracts.enforce.variants import MAX_LESSONS, MAX_VARIANTS
 from tensor_contracts.enforce.verdict import Verdict, warn_unchecked
 from tensor_contracts.spec import names
-from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.errors import SpecError, did_you_mean
-from tensor_contracts.spec.sizes import names_in
 from tensor_contracts.spec.structures import Written
 
 Sizes = dict[str, Any]
@@ -63,7 +61,7 @@ class Checker:
         context: tuple[Any, ...] = (),
         learn: bool = True,
     ) -> tuple[Any, Sizes]:
-        """Hold `value` to the spec. Gives the value, or its stand-in, and the sizes that it bound."""
+        """Hold `value` to the spec. Gives it, or its stand-in, and the sizes that it bound."""
         schedule = schedule or self.schedule
         verdict = Verdict(self.declaration, {}, schedule.due(), title, index, context)
         schedule.advance()
@@ -93,7 +91,7 @@ class Checker:
             raise SpecError(f"{key} must be given a size, but {size.reason}.")
         is_run = many or (isinstance(size, Unknown) and size.op == "axes")
         for use in self._uses if size is not None else ():
-            if key in names_in(use.what) and use.many != is_run:
+            if key in use.names and use.many != is_run:
                 wanted = "a shape, such as (2, 3)" if use.many else "one size, not a shape"
                 raise SpecError(f"{key} must be given {wanted}.")
             if use.binds and use.what == key and type(size) is int and size < 0:
@@ -102,7 +100,7 @@ class Checker:
 
     @functools.cached_property
     def _uses(self) -> list[names.Use]:
-        return [use for use in names.uses_in(self.node) if not isinstance(use.what, NamedDevice)]
+        return list(names.uses_in(self.node))
 
     def learn(self, value: Any, sizes: Mapping[str, Any]) -> None:
         """Add the layout of `value`, which has passed, to the fast path."""
@@ -143,7 +141,7 @@ def _never(value: Any, sizes: Mapping[str, Any], schedule: Schedule) -> None:
 def checker_for(form: Written, given: tuple[str, ...], shared: bool) -> Checker:
     """The checker of `tc.check`; or of `Dims`, whose sizes are `shared` and so may go unused."""
     checker = Checker(form, given)
-    used = [name for use in checker._uses for name in names_in(use.what)]
+    used = [name for use in checker._uses for name in use.names]
     for key in () if shared else given:
         if key not in used:
             raise SpecError(f"The spec has no size named {key}.{did_you_mean(key, used)}")

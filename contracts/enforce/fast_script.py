@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import keyword
-from collections.abc import Hashable
 from typing import Any
 
 from tensor_contracts.backends.protocol import Backend
@@ -29,13 +28,13 @@ class Constants:
     """What generated source reaches as `_tc.name`. It lives as attributes of `holder`."""
 
     def __init__(self, holder: Any) -> None:
-        self._holder, self._names = holder, dict[Hashable, str]()
+        self._holder, self._names = holder, dict[object, str]()
         # A parameter or a global of the user's may hide any of these.
         for name in ("type", "len", "min", "max", "enumerate", "getattr", "Exception"):
             setattr(holder, name, getattr(builtins, name))
         holder.Miss = NoFastPath
 
-    def name(self, value: Any, key: Hashable = None) -> str:
+    def name(self, value: Any, key: object = None) -> str:
         """The source for `value`; or for the value first given under `key`."""
         key = id(value) if key is None else key
         if key not in self._names:
@@ -43,7 +42,7 @@ class Constants:
             setattr(self._holder, self._names[key], value)
         return f"_tc.{self._names[key]}"
 
-    def kept(self, value: Any, key: Hashable) -> Any:
+    def kept(self, value: Any, key: object) -> Any:
         return getattr(self._holder, self.name(value, key).removeprefix("_tc."))
 
 

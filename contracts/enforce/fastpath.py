@@ -134,8 +134,8 @@ class Emitter(TensorScript):
         elif isinstance(node, nodes.Items):
             parts = [self._variable() for _ in node.items]
             self._line(f"[{', '.join(parts)}] = {variable}")
-            for i, (item, part) in enumerate(zip(node.items, parts, strict=True)):
-                self._walk(item, part, example[i], place.at("item", i))
+            for i, (item, name) in enumerate(zip(node.items, parts, strict=True)):
+                self._walk(item, name, example[i], place.at("item", i))
         elif isinstance(node, nodes.Fields):
             for key, field in node.fields:
                 kind, item = containers.field_of(example, key)

@@ -66,7 +66,7 @@ def _dropped(method: Callable[..., Any], why: str) -> None:
 
 def _reduce(instance: Any, protocol: int) -> tuple[Any, ...]:
     """Pickled, a bound method comes back as the class's own. So the contract travels as data."""
-    make, args, *rest = type(instance).__reduce_ex__(instance, protocol)
+    make, args, *rest = instance.__class__.__reduce_ex__(instance, protocol)
     if rest and isinstance(rest[0], dict):
         ours = (_HELD, "__reduce_ex__", *(name for name, _ in instance.__dict__[_HELD]))
         ours += tuple(backend_of(instance).adopt(instance, (), print))

@@ -49,7 +49,7 @@ class Ledger:
         self.requirements: list[tuple[str, Operation]] = []
 
     def mark(self) -> Mark:
-        lengths = tuple(map(len, (self.seen, self.faults, self.open, self.skipped)))
+        lengths = len(self.seen), len(self.faults), len(self.open), len(self.skipped)
         waiting = (self.bindings.pending[:], self.clauses[:], self.requirements[:])
         return Mark(len(self.bindings.sizes), lengths, waiting)
 

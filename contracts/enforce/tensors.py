@@ -20,7 +20,7 @@ from tensor_contracts.spec.values import Clause
 
 
 def claims_on(spec: TensorSpec, shape: tuple[Any, ...], seen: Seen) -> list[Claim]:
-    """Each entry of the spec's shape with its size, or its run of sizes, in a shape that it takes."""
+    """Each entry of the spec with its size, or its run of sizes, in a shape that it takes."""
     at = spec.many_at
     if at is None:
         return [Claim(axis, shape[i], seen, i) for i, axis in enumerate(spec.axes)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tensor_contracts.enforce import frames
 from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.parameters import MANY_KEYWORDS, MANY_POSITIONS, Parameters
-from tensor_contracts.spec import annotations
+from tensor_contracts.spec.annotations import Annotated
 from tensor_contracts.spec.errors import SpecError, did_you_mean, error_at
 from tensor_contracts.spec.nodes import ANYTHING
 from tensor_contracts.spec.structures import Spec, Written, any_of, node_of, written
@@ -86,7 +86,7 @@ def declare(
     parameters: Parameters,
     terms: Terms,
     is_method: bool,
-    annotated: annotations.Annotated,
+    annotated: Annotated,
 ) -> Declaration:
     """The contract of `function`. Where both give a parameter a spec, both hold."""
     title, slots = title_of(function), parameters.slots

@@ -64,7 +64,8 @@ class Variants:
             )
             lines.append(f"_tc_due = {screen}(_tc.schedule, {tests})")
         due = "_tc_due" if self._has_values else "False"
-        late = f"{self._shape.packed()}, _tc_result, {before.sizes_source()}, {before.reads_source()}, {due}"
+        known = f"{before.sizes_source()}, {before.reads_source()}"
+        late = f"{self._shape.packed()}, _tc_result, {known}, {due}"
         variant = _Variant(tuple(before.gate), tuple(lines), late)
         checks = after.preamble() + after.lines
         if after.has_tests:
@@ -104,7 +105,9 @@ class Variants:
 
     def lines(self) -> list[str]:
         """The fast path. Whatever it does not return from goes on to the matcher."""
-        call = f"{'await ' * (self._shape.form == 'coroutine')}(_tc_f := _tc.body)({self._shape.forwarded()})"
+        # Loaded apart from its call, an attribute is one that CPython's inline caches can serve.
+        call = f"(_tc_f := _tc.body)({self._shape.forwarded()})"
+        call = f"await {call}" if self._shape.form == "coroutine" else call
         on: list[str] = []
         for variant, results in self._results.items():
             idle = [f"not (_tc_f := {recording})()" for recording in self._recording[variant]]

@@ -22,7 +22,7 @@ from tensor_contracts.enforce.settings import settings
 from tensor_contracts.enforce.terms import Terms, declare, title_of
 from tensor_contracts.enforce.variants import MAX_LESSONS, Variants
 from tensor_contracts.enforce.verdict import warn_unchecked
-from tensor_contracts.spec import annotations
+from tensor_contracts.spec import annotations as hints
 from tensor_contracts.spec.sizes import Read
 
 ATTRIBUTE = "__tensor_contract__"
@@ -80,7 +80,7 @@ class Contract:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Unpickled, (), {"arguments": (self.function, self.terms, self.is_method)}
 
-    def _declare(self, annotated: annotations.Annotated) -> Declaration:
+    def _declare(self, annotated: hints.Annotated) -> Declaration:
         return declare(self.function, self.parameters, self.terms, self.is_method, annotated)
 
     def _adopt(self, declaration: Declaration) -> Declaration:
@@ -95,9 +95,9 @@ class Contract:
 
     def _declare_early(self) -> None:
         """Raise now what is wrong. Annotations that do not resolve yet wait for the first call."""
-        annotated = annotations.NO_ANNOTATIONS
-        if annotations.has_annotations(self.function):
-            annotated = annotations.read(self.function, self.parameters.signature)
+        annotated = hints.NO_ANNOTATIONS
+        if hints.has_annotations(self.function):
+            annotated = hints.read(self.function, self.parameters.signature)
         declaration = self._declare(annotated)
         if not annotated.skipped:
             self._adopt(declaration)
@@ -107,19 +107,19 @@ class Contract:
     def _has_specs(self) -> bool:
         return bool(self.terms.positional or self.terms.named or self.terms.returns != "...")
 
-    def _unread(self, annotated: annotations.Annotated) -> dict[str, str]:
+    def _unread(self, annotated: hints.Annotated) -> dict[str, str]:
         """The annotations that were not read, and that may hold something to check."""
         if self.terms.types or not annotated.skipped:
             return annotated.skipped
         signature = self.parameters.signature
         quiet = self._has_specs() or self.terms.implicit
-        return annotations.worth_reporting(self.function, signature, quiet)
+        return hints.worth_reporting(self.function, signature, quiet)
 
     @property
     def declaration(self) -> Declaration:
         if self._declaration is not None:
             return self._declaration
-        annotated = annotations.read(self.function, self.parameters.signature)
+        annotated = hints.read(self.function, self.parameters.signature)
         declaration = self._adopt(self._declare(annotated))
         unread = self._unread(annotated).items()
         warn_unchecked(

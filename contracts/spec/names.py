@@ -23,6 +23,10 @@ class Use(NamedTuple):
     many: bool = False
     in_each: bool = False
 
+    @property
+    def names(self) -> list[str]:
+        return [] if isinstance(self.what, NamedDevice) else _names(self.what)
+
 
 def uses_in(node: Node, in_each: bool = False) -> Iterator[Use]:
     """Every use in `node`. The names of a dataclass are checked apart, and left out."""

@@ -79,7 +79,7 @@ WITHOUT = """
 
     # The framework itself needs the name, so it is hidden only from our look-up.
     found = private_names.optional
-    private_names.optional = lambda name, other=None: other if {gone!r} in name else found(name, other)
+    private_names.optional = lambda name, x=None: x if {gone!r} in name else found(name, x)
     {imports}
     f = tc.contract("float[b] finite", "[b]")(lambda x, y: x + y)
     for _ in range(2):

@@ -1,5 +1,6 @@
 """Fuzzing the parser with atheris: `make fuzz`. What it finds belongs in `test_parser.py`."""
 
+import contextlib
 import sys
 import tempfile
 from pathlib import Path
@@ -20,19 +21,15 @@ SEEDS = (
 
 def one_input(data):
     text = data.decode("utf-8", "replace")
-    try:
+    with contextlib.suppress(tc.SpecError):
         tc.contract("[t d]", require=text)(lambda self, x: x)
-    except tc.SpecError:
-        pass
     try:
         spec = tc.Spec(text)
     except tc.SpecError:
         return
     assert eval(repr(spec), {"tc": tc}) == spec
-    try:
+    with contextlib.suppress(tc.SpecError):
         tc.contract(tc.Each(spec))(lambda self, x: x)
-    except tc.SpecError:
-        pass
 
 
 if __name__ == "__main__":
