@@ -10,8 +10,10 @@ from typing import Any
 
 KEEPS_SAMPLES = frozenset(
     {"filter", "flatten_indices", "repeat", "select", "shard", "shuffle", "skip", "sort", "take"}
+    | {"to_iterable_dataset", "train_test_split", "with_format"}
+    | {"add_column", "remove_columns", "select_columns"}
 )
-"""The methods of a Hugging Face dataset that choose or reorder samples, and change none."""
+"""The methods of a Hugging Face dataset whose result has the same samples, or parts of them."""
 
 
 def derives(cls: type, package: str, *names: str) -> bool:
@@ -32,7 +34,9 @@ def is_hugging_face(cls: type) -> bool:
 
 def is_map_style(cls: type) -> bool:
     """Whether `[index]` gives a sample. Iterable datasets have that method too, for other ends."""
-    streams = derives(cls, "torch", "IterableDataset") or derives(cls, "datasets", "IterableDataset")
+    streams = derives(cls, "torch", "IterableDataset") or derives(
+        cls, "datasets", "IterableDataset"
+    )
     owner = next((base for base in cls.__mro__ if "__getitem__" in vars(base)), None)
     if streams or owner is None:
         return False
@@ -87,7 +91,7 @@ def beneath_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
 
 
 def part_holding(dataset: Any, index: Any) -> tuple[int, Any, int] | None:
-    """For a `ConcatDataset`: the number of the part that holds `index`, the part, the index there."""
+    """For a `ConcatDataset`: which part holds `index`, that part, and the index there."""
     if not derives(dataset.__class__, "torch", "ConcatDataset"):
         return None
     part = bisect.bisect_right(dataset.cumulative_sizes, index)

@@ -11,41 +11,51 @@ import numpy as np
 
 
 class Stacker:
+    """Values that no batch can hold raise `TypeError`; those that disagree, some other error."""
+
     def stack(self, values: Sequence[Any]) -> Any:
         """Arrays of one shape, or numbers, along a new first axis."""
-        return np.stack(values)
+        return np.array(values) if isinstance(values[0], (int, float)) else np.stack(values)
 
-    def convert(self, value: Any) -> Any:
-        return np.asarray(value)
+    def has_rule_for(self, value: Any) -> bool:
+        """Whether the user has taught `stack` the class of `value`."""
+        return False
 
-    def other(self, values: Sequence[Any]) -> Any:
-        """Values that are neither arrays nor containers. Raises `TypeError` if nothing can."""
-        raise TypeError
+    def convert(self, values: Sequence[Any]) -> Sequence[Any]:
+        """Each of `values` as an array of the kind that batches are."""
+        return list(map(np.asarray, values))
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+    def on_several_devices(self, values: Sequence[Any]) -> bool:
+        return False
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return np.empty(shape, dtype)
 
-    def full(self, shape: tuple[int, ...], fill: Any, like: Any) -> Any:
+    def full(self, shape: Sequence[int], fill: Any, like: Any) -> Any:
         return np.full(shape, fill, like.dtype)
 
-    def positions(self, array: Any) -> Any:
-        return array
+    def pad(self, values: Sequence[Any], by_axis: list[Any], to: list[int], fill: Any) -> Any:
+        """Arrays, each filled out to the shape `to`, along a new first axis.
 
-    def pad(self, values: Sequence[Any], shapes: list[Any], to: tuple[int, ...], fill: Any) -> Any:
-        """Arrays no larger than `to`, each filled out to that shape, along a new first axis."""
+        `by_axis` has their sizes on each axis.
+        """
         batch = self.full((len(values), *to), fill, values[0])
-        for row, (value, shape) in enumerate(zip(values, shapes, strict=True)):
+        for row, (value, *shape) in enumerate(zip(values, *by_axis, strict=True)):
             batch[(row, *map(slice, shape))] = value
         return batch
 
-    def regroup(self, rows: Any, lengths: list[int], to: int, fill: Any) -> Any:
+    def regroup(self, rows: Any, lengths: Sequence[int], to: int, fill: Any) -> Any:
         """`rows` cut into runs of these lengths, each filled out to the length `to`."""
-        rest = tuple(rows.shape[1:])
-        if len(lengths) * to != rows.shape[0]:
-            taken = (np.arange(to) < np.array(lengths)[:, None]).ravel().nonzero()[0]
-            rows, given = self.full((len(lengths) * to, *rest), fill, rows), rows
-            rows[self.positions(taken)] = given
-        return rows.reshape((len(lengths), to, *rest))
+        shape = (len(lengths), to, *rows.shape[1:])
+        if len(lengths) * to == rows.shape[0]:
+            return rows.reshape(shape)
+        return self.scatter(rows, np.arange(to) < np.array(lengths)[:, None], shape, fill)
+
+    def scatter(self, rows: Any, taken: Any, shape: Sequence[int], fill: Any) -> Any:
+        """An array of `shape` with `rows` where the NumPy mask `taken` is true."""
+        batch = self.full(shape, fill, rows)
+        batch[taken] = rows
+        return batch
 
 
 def stacker() -> Stacker:

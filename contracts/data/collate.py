@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensor_contracts.backends.stacking import stacker
 from tensor_contracts.data import disagreements
-from tensor_contracts.data.assembly import Assembly, Disagreement
-from tensor_contracts.data.origins import origins_of_batch
+from tensor_contracts.data.assembly import Assembly
+from tensor_contracts.data.origins import Origin, origins_of_batch
 from tensor_contracts.data.padding import Padding
-from tensor_contracts.data.samples import NO_SIZES, ROOT, SampleContract
+from tensor_contracts.data.samples import NO_SIZES, SampleContract
 from tensor_contracts.enforce import frames, report
 from tensor_contracts.enforce.checker import Sizes
 from tensor_contracts.enforce.errors import ContractError, ContractWarning
 from tensor_contracts.enforce.matcher import Matcher
 from tensor_contracts.enforce.settings import settings
+from tensor_contracts.enforce.verdict import warn_unchecked
 from tensor_contracts.spec import nodes
 from tensor_contracts.spec.errors import SpecError
-from tensor_contracts.spec.structures import written
+from tensor_contracts.spec.structures import Written, written
 
 if TYPE_CHECKING:
     from tensor_contracts.spec.structures import SpecLike
@@ -42,30 +42,40 @@ def collate(
     the result is `(batch, {name: lengths})`.
     """
     try:
-        contract = SampleContract("..." if spec is None else written(spec))
+        form = "..." if spec is None else written(spec)
     except SpecError as error:
-        if isinstance(spec, list) and str(error).startswith("A spec is a string"):
-            raise SpecError(f"{error} Did you mean collate_fn=tc.collate(), with brackets?") from None
-        raise
-    return Collate(contract, Padding(contract.checker.node, pad, ragged, truncate, fill), lengths)
+        advice = " For a loader write collate_fn=tc.collate(), with brackets."
+        raise SpecError(str(error) + advice * isinstance(spec, list)) from None
+    return Collate(form, pad, ragged, truncate, fill, lengths)
 
 
 class Collate:
     """An object, not a closure, so that it pickles for spawned workers."""
 
-    def __init__(self, contract: SampleContract, padding: Padding, lengths: bool) -> None:
-        self.contract, self._padding = contract, padding
+    def __init__(
+        self, form: Written, pad: Any, ragged: Any, truncate: bool, fill: Any, lengths: bool
+    ) -> None:
+        self.contract = SampleContract(form)
+        self._checker = checker = self.contract.checker
+        self._padding = padding = Padding(checker.node, pad, ragged, truncate, fill)
+        self._arguments = form, padding.pad, padding.ragged, truncate, fill, lengths
         varying = [*padding.pad, *sorted(padding.ragged)]
-        self._counted = [name for name in varying if name[0] != "?"] if lengths else []
-        if lengths and not self._counted:
+        single = [n for n in varying if n[0] != "?" and not padding.axes[n][0].many]
+        self._counted = single if lengths else []
+        if lengths and not single:
             raise SpecError("lengths needs a size in pad or ragged that each sample has one of.")
-        self._declares = contract.checker.node != nodes.ANYTHING
+        self._declares = checker.node != nodes.ANYTHING
         # Where nothing may differ, samples that stack with the first pass if it does.
-        self._first_suffices = not (varying or contract.checker.has_values)
+        self._first_suffices = not (varying or checker.has_values) and not any(
+            isinstance(part, nodes.Tree) for part in nodes.descendants(checker.node)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Collate, self._arguments
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         try:
-            return self._batch(samples if type(samples) is list else list(samples))
+            return self._batch(samples if type(samples) is list else _as_list(samples))
         except ContractError:
             frames.trim_traceback()
             raise
@@ -73,76 +83,96 @@ class Collate:
     def _batch(self, samples: list[Any]) -> Any:
         if not samples:
             raise ValueError("The batch is empty, so there is nothing to collate.")
-        checker, sizes = self.contract.checker, [{}]  # type: ignore[var-annotated]
-        if self._declares:
-            sizes = self._check(samples, 1 if self._first_suffices else len(samples))
-        assembly = Assembly(self._padding, sizes[0])
-        node = checker.node if self._declares else nodes.ANYTHING
-        batch = assembly.gather(node, samples, (), self._padding.fill)
+        checker, sizes = self._checker, []
+        spared = self._declares and self._first_suffices
+        if spared and (first := checker.fast(samples[0], NO_SIZES, checker.schedule)) is not None:
+            sizes = [first]
+        elif self._declares:
+            sizes, spared = self._check(samples), False
+        assembly = Assembly(self._padding, sizes[0] if sizes else NO_SIZES)
+        batch = assembly.gather(checker.node, samples, (), self._padding.fill)
         if assembly.disagreements or not assembly.uniform:
-            if self._declares and self._first_suffices:
-                self._check(samples, len(samples))
+            if spared:
+                self._check(samples)
             if assembly.disagreements:
-                self._disagree(assembly.disagreements, samples)
+                self._disagree(assembly, samples)
         if not self._counted:
             return batch
-        return batch, {name: self._lengths(name, sizes) for name in self._counted}
+        lengths = {name: self._lengths(name, sizes) for name in self._counted}
+        return batch, {name: assembly.stacker.stack(found) for name, found in lengths.items()}
 
-    def _lengths(self, name: str, sizes: list[Sizes]) -> Any:
+    def _lengths(self, name: str, sizes: list[Sizes]) -> list[int]:
         lengths, most = [one.get(name, 0) for one in sizes], self._padding.pad.get(name)
-        return stacker().stack(lengths if most is None else [min(n, most) for n in lengths])
+        return lengths if most is None else [min(n, most) for n in lengths]
 
-    def _check(self, samples: list[Any], count: int) -> list[Sizes]:
-        """The sizes of the first `count` samples."""
-        checker = self.contract.checker
-        fast, schedule = checker.fast, checker.schedule
-        sizes: list[Any] = [fast(sample, NO_SIZES, schedule) for sample in samples[:count]]
-        if None not in sizes:
-            return sizes
-        values = not settings.off and settings.values_every > 0
-        sizes += [None] * (len(samples) - count)
-        doubts: dict[int, Matcher] = {}
-        for i, sample in enumerate(samples):
-            if sizes[i] is None:
-                sizes[i], matcher = self.contract.match(sample, values)
+    def _check(self, samples: list[Any]) -> list[Sizes]:
+        """Hold each sample to the spec, and give the sizes that it binds."""
+        checker, schedule = self._checker, self._checker.schedule
+        sizes, doubts = [], {}
+        for sample in samples:
+            bound = checker.fast(sample, NO_SIZES, schedule)
+            if bound is None:
+                bound, matcher = self.contract.match(sample, schedule.due() and not settings.off)
+                schedule.advance()
                 if matcher.faults or matcher.skipped:
-                    doubts[i] = matcher
+                    doubts[len(sizes)] = matcher
+            sizes.append(bound)
         if doubts and not settings.off:
             self._object(doubts, samples)
         return sizes
 
     def _object(self, doubts: dict[int, Matcher], samples: list[Any]) -> None:
-        origins = origins_of_batch(samples)
-        bad = [i for i, matcher in doubts.items() if matcher.faults]
-        if not bad or settings.mode != "raise":
-            for i in doubts:
-                # With an index, each place is warned of once, and not once for each sample.
-                self.contract.checker.judge(
-                    samples[i], NO_SIZES, ROOT, origins[i].title.__str__, index=origins[i].index or 0
-                )
-            return
-        errors = [report.error_of(doubts[i], origins[i].title, origins[i].index) for i in bad]
-        label, others = origins[bad[0]].label, len(samples) - len(bad)
-        text = f"{errors[0]}\n\n"
-        if len(bad) > 1:
-            named = ", ".join(origins[i].label for i in bad[1:_MAX_NAMED])
-            text += f"Also at fault: {named}{', ...' * (len(bad) > _MAX_NAMED)}. "
-        if not others and len(bad) > 1:
-            text += "No sample of this batch fits the spec: mend the dataset, or the spec."
-        else:
-            text += f"{others:,} of the {len(samples):,} in this batch fit the spec. "
-            text += f"This sample is inconsistent with it: mend {label}."
-        raise ContractError(text, [one for error in errors for one in error.violations])
+        notes: list[tuple[Hashable, str]] = [
+            ((what, seen.node, why), f"{what} {seen.place}: {why}")
+            for matcher in doubts.values()
+            for what, seen, why in matcher.skipped
+        ]
+        bad = {i: matcher for i, matcher in doubts.items() if matcher.faults}
+        if bad:
+            places = {(f.seen.node, f.kind) for matcher in bad.values() for f in matcher.faults}
+            self._fail(lambda: _error_of(bad, origins_of_batch(samples)), places)
+        warn_unchecked(self._checker.declaration, "tc.collate", notes)
 
-    def _disagree(self, found: list[Disagreement], samples: list[Any]) -> None:
-        """Mixed dtypes follow the mode. With any other disagreement there is no batch to give."""
-        fatal = settings.mode == "raise" or any(one.what != "dtype" for one in found)
-        if not fatal and settings.off:
-            return
-        error = disagreements.error_of(found, samples, origins_of_batch(samples))
-        if fatal:
-            raise error
-        warned, places = self.contract.checker.declaration.warned, {v.path for v in error.violations}
-        if not places <= warned:
+    def _disagree(self, assembly: Assembly, samples: list[Any]) -> None:
+        def error() -> ContractError:
+            found = assembly.disagreements
+            return disagreements.error_of(found, samples, origins_of_batch(samples))
+
+        if not assembly.whole:  # in no mode is there a batch to go on with
+            raise error()
+        steps = (one.trail for one in assembly.disagreements)
+        self._fail(error, {tuple(s for s in trail if type(s) is tuple) for trail in steps})
+
+    def _fail(self, error: Callable[[], ContractError], places: set[Any]) -> None:
+        if settings.mode == "raise":
+            raise error()
+        warned = self._checker.declaration.warned
+        if not (settings.off or places <= warned):
             warned |= places
-            frames.warn(ContractWarning(str(error)))
+            frames.warn(ContractWarning(str(error())))
+
+
+def _as_list(samples: Any) -> list[Any]:
+    if isinstance(samples, (Mapping, str)) or not isinstance(samples, Iterable):
+        raise TypeError(
+            f"A collate function takes a list of samples, not a {type(samples).__name__}. "
+            "Does the loader have batch_size=None?"
+        )
+    return list(samples)
+
+
+def _error_of(bad: dict[int, Matcher], origins: list[Origin]) -> ContractError:
+    """The report of the first sample that breaks the spec, and how the rest of the batch did."""
+    first, *more = bad
+    text = f"{report.error_of(bad[first], origins[first].title)}\n\n"
+    if more:
+        named = ", ".join(origins[i].label for i in more[:_MAX_NAMED])
+        text += f"Also at fault: {named}{', ...' * (len(more) > _MAX_NAMED)}.\n"
+    fitting = len(origins) - len(bad)
+    if fitting:
+        text += f"This sample is inconsistent with the spec, which {fitting:,} of the "
+        text += f"{len(origins):,} in the batch fit. Mend {origins[first].label}."
+    else:
+        text += "No sample of this batch fits the spec. Mend the dataset, or the spec."
+    found = (report.violations_of(matcher, origins[i].index) for i, matcher in bad.items())
+    return ContractError(text, [one for violations in found for one in violations])

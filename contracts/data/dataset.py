@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tensor_contracts.backends import datasets
-from tensor_contracts.data.origins import name_of
 from tensor_contracts.data.proxies import CheckedIterator, checked
 from tensor_contracts.data.samples import HELD, NO_SIZES, ROOT, SampleContract
 from tensor_contracts.enforce import frames
+from tensor_contracts.enforce.errors import ContractError
+from tensor_contracts.enforce.settings import settings
 from tensor_contracts.spec import annotations
 from tensor_contracts.spec.errors import SpecError
 from tensor_contracts.spec.structures import Spec, Written, written
@@ -46,26 +47,26 @@ def dataset(spec: Any = None, /) -> Any:
 
 
 def _apply(form: Written | None, target: Any) -> Any:
-    is_function = inspect.isroutine(target) or isinstance(target, functools.partial)
-    cls = target if isinstance(target, type) else target.__class__
-    indexed = datasets.is_map_style(cls)
-    if not is_function and (issubclass(cls, (str, bytes)) or not (indexed or _iterates(cls))):
-        raise TypeError(
-            "tc.dataset takes a dataset, its class or a generator function, "
-            f"but {cls.__name__} has no __getitem__ or __iter__ that gives samples."
-        )
-    if is_function and getattr(target, "__name__", "") == "__getitem__":
-        return _checking_item(target, _contract(form, target, False))
-    if is_function:
+    if inspect.isroutine(target) or isinstance(target, functools.partial):
+        if getattr(target, "__name__", "") == "__getitem__":
+            return _checking_item(target, _contract(form, target, False))
         return _on_function(target, _contract(form, target, True))
+    cls: Any = target if isinstance(target, type) else target.__class__
+    _refuse_unless_dataset(cls)
+    indexed = datasets.is_map_style(cls)
     contract = _contract(form, cls.__getitem__ if indexed else cls.__iter__, not indexed)
     if isinstance(target, type):
         return _on_class(target, contract, indexed)
     return _on_instance(target, contract)
 
 
-def _iterates(cls: type) -> bool:
-    return getattr(cls, "__iter__", None) is not None
+def _refuse_unless_dataset(cls: type) -> None:
+    iterates = getattr(cls, "__iter__", None) is not None
+    if issubclass(cls, (str, bytes)) or not (iterates or datasets.is_map_style(cls)):
+        raise TypeError(
+            "tc.dataset takes a dataset, its class or a function that makes one, "
+            f"but {cls.__name__} has no __getitem__ or __iter__ that gives samples."
+        )
 
 
 def _contract(form: Written | None, method: Any, yields: bool) -> SampleContract:
@@ -103,31 +104,33 @@ def _generator() -> Iterator[None]:
 
 
 def _on_instance(source: Any, contract: SampleContract) -> Any:
-    return _on_pipeline(source, contract) if datasets.is_tf_data(source) else checked(source, contract)
+    return (_on_pipeline if datasets.is_tf_data(source) else checked)(source, contract)
 
 
 def _on_function(function: Any, contract: SampleContract) -> Any:
-    name = getattr(function, "__qualname__", "the generator").rpartition("<locals>.")[2]
+    is_method = getattr(function, "__name__", "") == "__iter__"
 
     @functools.wraps(function)
-    def generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        with contextlib.closing(function(*args, **kwargs)) as samples:
-            yield from CheckedIterator(samples, contract, name)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        samples = function(*args, **kwargs)
+        if is_method:
+            return CheckedIterator(samples, contract, args[0] if args else samples)
+        _refuse_unless_dataset(samples.__class__)
+        return _on_instance(samples, contract)
 
-    @functools.wraps(function)
-    def factory(*args: Any, **kwargs: Any) -> Any:
-        return _apply(contract.checker.form, function(*args, **kwargs))
-
-    wrapper = generator if inspect.isgeneratorfunction(function) else factory
-    setattr(wrapper, HELD, contract)
-    return wrapper
+    setattr(make, HELD, contract)
+    return make
 
 
 def _checking_item(original: Any, contract: SampleContract) -> Any:
     @functools.wraps(original)
-    def __getitem__(self: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-        sample = original(self, key, *args, **kwargs)
-        contract.at(sample, self, key)
+    def __getitem__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        sample = original(self, *args, **kwargs)
+        try:
+            contract.at(sample, self, args[0] if args else next(iter(kwargs.values()), None))
+        except ContractError:
+            frames.trim_traceback()
+            raise
         return sample
 
     setattr(__getitem__, HELD, contract)
@@ -153,12 +156,12 @@ def _on_class(cls: Any, contract: SampleContract, indexed: bool) -> Any:
         if samples is self:
             getattr(self, "__dict__", {}).pop(_POSITION, None)
             return self
-        return CheckedIterator(samples, contract, name_of(self)) if is_ours(self) else samples
+        return CheckedIterator(samples, contract, self) if is_ours(self) else samples
 
     def __next__(self: Any) -> Any:
         sample, own = step(self), getattr(self, "__dict__", {})  # type: ignore[misc]
         position = own[_POSITION] = own.get(_POSITION, -1) + 1
-        contract.at_position(sample, name_of(self), position)
+        contract.at_position(sample, self, position)
         return sample
 
     if indexed:
@@ -172,11 +175,20 @@ def _on_class(cls: Any, contract: SampleContract, indexed: bool) -> Any:
     return cls
 
 
+def _line_of_the_user() -> str:
+    """A pipeline has no name, so it goes by the line that gave it the contract."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("tensor_contracts", "tensorflow"):
+            return frames.location(frame.f_code.co_filename, line)
+    return "an unknown line"
+
+
 def _on_pipeline(pipeline: Any, contract: SampleContract) -> Any:
     from tensor_contracts.backends.tensorflow import data
 
-    title = f"the dataset of {frames.caller()}"
-    doubtful = data.runs_python(pipeline)
+    title = f"the dataset at {_line_of_the_user()}"
+    doubtful = not settings.off and data.runs_python(pipeline)
 
     def check(element: Any, position: Any) -> Any:
         def judge(value: Any) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import operator
 import reprlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensor_contracts.backends import datasets
@@ -20,14 +22,24 @@ class Origin(NamedTuple):
 
 def name_of(dataset: Any) -> str:
     cls = dataset.__class__
+    if inspect.isgenerator(dataset):
+        return dataset.__qualname__.rpartition("<locals>.")[2].replace("<genexpr>", "the generator")
     return f"the {cls.__name__}" if cls.__module__ == "builtins" else str(cls.__name__)
+
+
+def noun_for(dataset: Any) -> str:
+    """What one item of `dataset` is."""
+    cls = dataset.__class__
+    batches = datasets.derives(cls, "keras", "PyDataset") or datasets.derives(
+        cls, "torch", "DataLoader"
+    )
+    return "batch" if batches else "sample"
 
 
 def origin_in(dataset: Any, key: Any) -> Origin:
     """The origin of `dataset[key]`, beneath any `Subset`."""
     dataset, key = datasets.beneath_subsets(dataset, key)
-    noun = "batch" if datasets.derives(dataset.__class__, "keras", "PyDataset") else "sample"
-    label = f"{noun} {reprlib.repr(key)}"
+    label = f"{noun_for(dataset)} {reprlib.repr(key)}"
     title = f"{label} of {name_of(dataset)}"
     held = datasets.part_holding(dataset, key)
     if held is not None:
@@ -43,14 +55,31 @@ def origins_of_batch(samples: Sequence[Any]) -> list[Origin]:
     from tensor_contracts.backends.torch.data import fetch_in_progress
 
     dataset, keys, fetched = fetch_in_progress() or (None, [], [])
-    if len(keys) != len(fetched):
-        return origins
-    # The user's own collate function may have dropped or sorted samples before it called ours.
-    keys_of: dict[int, list[Any]] = {}
-    for key, sample in zip(keys, fetched, strict=True):
-        keys_of.setdefault(id(sample), []).append(key)
-    dataset = getattr(dataset, "_tc_guarded", dataset)
-    for i, sample in enumerate(samples):
-        if keys_of.get(id(sample)):
-            origins[i] = origin_in(dataset, keys_of[id(sample)].pop(0))
+    if len(keys) == len(fetched):
+        dataset = getattr(dataset, "_tc_guarded", dataset)
+        for i, row in enumerate(_rows_of(samples, fetched)):
+            if row is not None:
+                origins[i] = origin_in(dataset, keys[row])
     return origins
+
+
+def _rows_of(samples: Sequence[Any], fetched: list[Any]) -> Sequence[int | None]:
+    """Where each sample is among those fetched.
+
+    The user's own collate function may have dropped, sorted or repacked them before it called ours.
+    """
+    if len(samples) == len(fetched) and all(map(operator.is_, samples, fetched)):
+        return range(len(samples))
+    rows: dict[int, set[int]] = {}
+    for row, sample in enumerate(fetched):
+        for part in _with_parts(sample):
+            rows.setdefault(id(part), set()).add(row)
+    known = ([rows.get(id(part), ()) for part in _with_parts(sample)] for sample in samples)
+    return [next((min(one) for one in found if len(one) == 1), None) for found in known]
+
+
+def _with_parts(sample: Any) -> list[Any]:
+    """Numbers and strings are left out, since equal ones may be one object."""
+    parts = sample.values() if isinstance(sample, Mapping) else sample
+    parts = parts if isinstance(sample, (Mapping, tuple, list)) else ()
+    return [one for one in (sample, *parts) if not isinstance(one, (int, float, str))]

@@ -15,13 +15,16 @@ from tensor_contracts.spec.sizes import Operation, Size, names_in
 
 
 class Padding:
-    """`pad` has the length of each padded name, or `None` for the longest in the batch."""
+    """`pad` has the length of each padded name, or `None` for the longest in the batch.
+
+    `varying` has the `id` of each tensor's spec with a size that may differ between samples.
+    """
 
     def __init__(self, node: Node, pad: Any, ragged: Any, truncate: bool, fill: Any) -> None:
-        axes = _axes(node)
+        self.axes = axes = _axes(node)
         given = pad.items() if isinstance(pad, Mapping) else ((n, None) for n in _words(pad, "pad"))
         self.pad = {
-            _known(name, axes, "pad"): to if to is None else whole_number(to, f"pad[{name!r}]", 1)
+            _known(name, axes, "pad"): None if to is None else _length(to, name)
             for name, to in given
         }
         self.ragged = {_known(name, axes, "ragged") for name in _words(ragged, "ragged")}
@@ -35,6 +38,11 @@ class Padding:
             raise SpecError("truncate needs a length to cut to, as in pad={'frames': 500}.")
         _check_fill(fill, node, "fill")
         self._roles = {axis.size: self._role(axis.size) for each in axes.values() for axis in each}
+        self.varying = {
+            id(part)
+            for part in nodes.descendants(node)
+            if isinstance(part, TensorSpec) and any(self.role(axis.size) for axis in part.axes)
+        }
 
     def _role(self, size: Size | None) -> str | None:
         names = () if size is None else names_in(size)
@@ -43,7 +51,7 @@ class Padding:
         return None if self.pad.keys().isdisjoint(names) else "pad"
 
     def role(self, size: Size | None) -> str | None:
-        """ "pad" or "ragged" for a size that may differ between samples."""
+        """For a size that may differ between samples, "pad" or "ragged"."""
         return self._roles.get(size)
 
     def length(self, size: Size, sizes: Mapping[str, Any]) -> int | None:
@@ -54,6 +62,13 @@ class Padding:
             return size if isinstance(size, int) else None
         left, right = self.length(size.left, sizes), self.length(size.right, sizes)
         return None if left is None or right is None else OPERATORS[size.operator](left, right)
+
+
+def _length(length: Any, name: str) -> int:
+    try:
+        return whole_number(length, f"pad[{name!r}]", 1)
+    except ValueError as error:
+        raise SpecError(f"{error} None pads to the longest.") from None
 
 
 def _axes(node: Node) -> dict[str, list[Axis]]:
@@ -77,7 +92,7 @@ def _words(names: Any, option: str) -> list[str]:
 
 
 def _known(name: Any, axes: Mapping[str, Any], option: str) -> str:
-    word = str(name).strip().lstrip("*")
+    word = str(name).strip().lstrip("*#")
     for spelling in (word, f"?{word}"):
         if spelling in axes:
             return spelling
@@ -94,13 +109,14 @@ def _check_fill(fill: Any, node: Node, where: str) -> None:
     if not isinstance(fill, (Mapping, tuple, list)):
         raise SpecError(f"{where} must be a number, or mirror the sample, not be {fill!r}.")
     while isinstance(node, (nodes.Every, nodes.Either, nodes.Own, nodes.Both)):
-        node = next(child for child in nodes.children(node) if child != nodes.NOTHING)
+        node = min(nodes.children(node), key=lambda child: isinstance(child, nodes.Instance))
     parts: dict[Hashable, Node] = {}
     if isinstance(node, nodes.Fields):
         parts = dict(node.fields)
     elif isinstance(node, nodes.Items):
         parts = dict(enumerate(node.items))
-    if not isinstance(fill, Mapping) and not (isinstance(node, nodes.Items) and len(fill) == len(parts)):
+    in_order = isinstance(node, nodes.Items) and len(fill) == len(parts)
+    if not (in_order or isinstance(fill, Mapping)):
         raise SpecError(f"{where} has {len(fill)} parts, which does not mirror {nodes.show(node)}.")
     for key, part in fill.items() if isinstance(fill, Mapping) else enumerate(fill):
         if key not in parts:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensor_contracts.backends import datasets
-from tensor_contracts.data.origins import name_of
 from tensor_contracts.data.samples import HELD, SampleContract
+from tensor_contracts.enforce import frames
+from tensor_contracts.enforce.errors import ContractError
 
 
 class _Proxy:
@@ -29,7 +31,8 @@ class _Proxy:
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._tc_source, name)
         if name in datasets.KEEPS_SAMPLES and datasets.is_hugging_face(self.__class__):
-            return lambda *args, **kwargs: self._tc_like(found(*args, **kwargs))
+            contract = self._tensor_contracts_samples
+            return functools.wraps(found)(lambda *a, **k: _derived(found(*a, **k), self, contract))
         return found
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -65,7 +68,11 @@ class _Sized(_Proxy):
 class _Indexed(_Proxy):
     def __getitem__(self, key: Any) -> Any:
         sample = self._tc_source[key]
-        self._tensor_contracts_samples.at(sample, self._tc_source, key)
+        try:
+            self._tensor_contracts_samples.at(sample, self._tc_source, key)
+        except ContractError:
+            frames.trim_traceback()
+            raise
         return sample
 
 
@@ -89,7 +96,15 @@ class _Keyed(_Proxy):
 class _Iterable(_Proxy):
     def __iter__(self) -> Iterator[Any]:
         source = self._tc_source
-        return CheckedIterator(iter(source), self._tensor_contracts_samples, name_of(source))
+        return CheckedIterator(iter(source), self._tensor_contracts_samples, source)
+
+
+class _Stepping(_Proxy):
+    def __next__(self) -> Any:
+        if "_tc_steps" not in self.__dict__:
+            source, contract = self._tc_source, self._tensor_contracts_samples
+            self.__dict__["_tc_steps"] = CheckedIterator(source, contract, source)
+        return next(self.__dict__["_tc_steps"])
 
 
 class _Joinable(_Proxy):
@@ -100,32 +115,55 @@ class _Joinable(_Proxy):
 class CheckedIterator(_Proxy):
     """Unlike a generator, it can go on after a sample that failed."""
 
-    def __init__(self, source: Any, contract: SampleContract, name: str) -> None:
+    def __init__(self, source: Any, contract: SampleContract, stream: Any) -> None:
         super().__init__(source, contract)
-        self.__dict__.update(_tc_name=name, _tc_position=0)
+        self.__dict__.update(_tc_stream=stream, _tc_position=0)
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
+    def send(self, value: Any) -> Any:
+        return self._tc_check(self._tc_source.send(value))
+
     def __next__(self) -> Any:
-        sample, own = next(self._tc_source), self.__dict__
+        try:
+            return self._tc_check(next(self._tc_source))
+        except ContractError:
+            frames.trim_traceback()
+            raise
+
+    def _tc_check(self, sample: Any) -> Any:
+        own = self.__dict__
         position = own["_tc_position"]
         own["_tc_position"] = position + 1
-        self._tensor_contracts_samples.at_position(sample, own["_tc_name"], position)
+        self._tensor_contracts_samples.at_position(sample, own["_tc_stream"], position)
         return sample
+
+
+def _derived(result: Any, source: Any, contract: SampleContract) -> Any:
+    """A Hugging Face dataset made from `source`. Columns that it drops leave the spec too."""
+    form, kept = contract.checker.form, getattr(result, "column_names", None)
+    if isinstance(kept, list) and not isinstance(form, str) and form[0] == "fields":
+        dropped = set(source.column_names or ()).difference(kept)
+        if dropped:
+            contract = SampleContract(("fields", *(f for f in form[1:] if f[0] not in dropped)))
+    return checked(result, contract)
 
 
 def checked(source: Any, contract: SampleContract) -> Any:
     """A stand-in for `source`. Users' pickles name this function."""
     cls = source.__class__
-    if hasattr(cls, "__next__") and not hasattr(cls, "__getitem__"):
-        return CheckedIterator(source, contract, name_of(source))
+    if datasets.derives(cls, "datasets", "DatasetDict", "IterableDatasetDict"):
+        return cls({split: checked(part, contract) for split, part in source.items()})
+    if inspect.isgenerator(source):
+        return CheckedIterator(source, contract, source)
     indexed = datasets.is_map_style(cls)
     abilities = {
         _Sized: hasattr(cls, "__len__"),
         _Indexed if indexed else _Columns: hasattr(cls, "__getitem__"),
         _Batched: indexed and callable(getattr(source, "__getitems__", None)),
         _Keyed if issubclass(cls, Mapping) else _Iterable: hasattr(cls, "__iter__"),
+        _Stepping: hasattr(cls, "__next__"),
         _Joinable: datasets.derives(cls, "torch", "Dataset"),
     }
     return _proxy_class(tuple(base for base, has in abilities.items() if has))(source, contract)

@@ -6,7 +6,7 @@ import heapq
 import math
 import numbers
 import reprlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -44,8 +44,7 @@ class BucketSampler:
         if weights is not None or num_batches is not None:
             shares = np.array(sizes if weights is None else _weights(weights, buckets), float)
             self._chances = shares / shares.max() / (shares / shares.max()).sum()
-        whole_only = drop_last and self._chances is None
-        self._count = sum((size + (self.batch_size - 1) * (not whole_only)) // self.batch_size for size in sizes)
+        self._count = sum(self._divided(size, self.batch_size) for size in sizes)
         if num_batches is not None:
             self._count = whole_number(num_batches, "num_batches", 1)
         if not self._count:
@@ -65,8 +64,15 @@ class BucketSampler:
 
     def __len__(self) -> int:
         world = ranks()[1]
+        if not (count := self._divided(self._count, world)):
+            raise ValueError(
+                f"drop_last leaves no batch: {self._count} do not go round {world} ranks."
+            )
+        return count
+
+    def _divided(self, total: int, parts: int) -> int:
         rounds_down = self.drop_last and self._chances is None
-        return self._count // world if rounds_down else -(-self._count // world)
+        return total // parts if rounds_down else -(-total // parts)
 
     def __iter__(self) -> Iterator[list[int]]:
         rank, world = ranks()
@@ -104,22 +110,32 @@ def whole_number(value: Any, name: str, least: int) -> int:
     return int(value)
 
 
+def _listed(array: Any) -> Any:
+    if hasattr(array, "tolist"):
+        return array.tolist()
+    return np.asarray(array).tolist() if hasattr(array, "__array__") else array
+
+
 def _plain(key: Any) -> Hashable:
     """A tensor hashes by identity, so each would be a bucket of its own."""
-    key = key.tolist() if hasattr(key, "tolist") else key
+    key = _listed(key)
     plain: Hashable = tuple(map(_plain, key)) if isinstance(key, (list, tuple)) else key
     return plain
 
 
 def _buckets(keys: Any) -> dict[Hashable, list[int]]:
-    if isinstance(keys, (str, Mapping)) or not isinstance(keys, Iterable):
+    if isinstance(keys, (str, Mapping, Set)) or not isinstance(keys, Iterable):
         raise TypeError(
             "keys must hold one key for each sample, in order, such as report.per_sample('n'), "
             f"not be a {type(keys).__name__}."
         )
     buckets: dict[Hashable, list[int]] = {}
-    for index, key in enumerate(keys.tolist() if hasattr(keys, "tolist") else keys):
+    for index, key in enumerate(_listed(keys)):
         key = key if type(key) is int else _plain(key)
+        if not isinstance(key, Hashable):
+            raise TypeError(
+                f"The key of sample {index} is a {type(key).__name__}, which has no hash."
+            )
         if key != key:
             raise ValueError(f"The key of sample {index} is NaN, which equals no other key.")
         buckets.setdefault(key, []).append(index)
@@ -137,10 +153,12 @@ def _weights(weights: Any, buckets: Mapping[Hashable, Any]) -> list[float]:
         key, weight = _plain(given), _plain(weight)
         if key not in shares:
             known = reprlib.repr(heapq.nsmallest(7, buckets, key=lambda k: (len(repr(k)), repr(k))))
-            raise ValueError(f"weights has the key {key!r}, which no sample has. They have {known}.")
+            raise ValueError(
+                f"weights has the key {key!r}, which no sample has. They have {known}."
+            )
         if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
             raise ValueError(
-                f"The weight of {key!r} is {weight!r}. It must be a finite number, and not negative."
+                f"The weight of {key!r} is {weight!r}. It must be finite, and not negative."
             )
         shares[key] = float(weight)
     if not any(shares.values()):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import reprlib
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tensor_contracts.backends import datasets
-from tensor_contracts.data.origins import name_of, origin_in
-from tensor_contracts.enforce import frames
+from tensor_contracts.data.origins import name_of, noun_for, origin_in
 from tensor_contracts.enforce.checker import Checker, Sizes
-from tensor_contracts.enforce.errors import ContractError
 from tensor_contracts.enforce.matcher import Matcher
 from tensor_contracts.enforce.settings import settings
 from tensor_contracts.enforce.verdict import warn_unchecked
+from tensor_contracts.spec import nodes
 from tensor_contracts.spec.structures import Written
 
 ROOT = "sample"
@@ -37,14 +38,14 @@ class SampleContract:
 
     def __init__(self, form: Written | Callable[[], Written]) -> None:
         self._form = form
+        self._describes_batches = False
         if not callable(form):
             self.checker = Checker(form, sample=True)
 
-    def __getattr__(self, name: str) -> Checker:
-        if name != "checker" or not callable(self._form):
-            raise AttributeError(name)
-        self.checker = Checker(self._form(), sample=True)
-        return self.checker
+    @functools.cached_property
+    def checker(self) -> Checker:
+        assert callable(self._form)
+        return Checker(self._form(), sample=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SampleContract, (self.checker.form,)
@@ -57,7 +58,7 @@ class SampleContract:
         if isinstance(key, (slice, list, range)) or getattr(key, "ndim", 0):
             return self._several(sample, dataset, key)
         if isinstance(key, str) and datasets.is_hugging_face(dataset.__class__):
-            return  # a column
+            return None  # a column
         origin = origin_in(dataset, key)
         self._judge(sample, origin.title, key if origin.index is None else origin.index)
 
@@ -69,10 +70,10 @@ class SampleContract:
         for key, sample in zip(keys, samples, strict=True):
             self.at(sample, dataset, key)
 
-    def at_position(self, sample: Any, stream: str, position: int) -> None:
+    def at_position(self, sample: Any, stream: Any, position: int) -> None:
         checker = self.checker
         if not settings.off and checker.fast(sample, NO_SIZES, checker.schedule) is None:
-            self._judge(sample, f"sample {position} of {stream}", position)
+            self._judge(sample, f"{noun_for(stream)} {position} of {name_of(stream)}", position)
 
     def match(self, sample: Any, values: bool = True) -> tuple[Sizes, Matcher]:
         """The sizes that `sample` binds, and the match with its faults. Nothing is raised."""
@@ -86,22 +87,29 @@ class SampleContract:
     def _judge(self, sample: Any, title: str, index: Any) -> None:
         if audited.form == self.checker.form:
             self.match(sample)  # which teaches the fast path
-            return
-        try:
+        else:
             self.checker.judge(sample, NO_SIZES, ROOT, lambda: title, index=index)
-        except ContractError:
-            frames.trim_traceback()
-            raise
 
     def _several(self, fetched: Any, dataset: Any, keys: Any) -> None:
         if isinstance(keys, slice) and isinstance(dataset, (list, tuple)):
-            self.each_at(list(fetched), dataset, range(len(dataset))[keys])
-        elif not _called_by("__getitems__") and self.match(fetched)[1].faults:
+            return self.each_at(list(fetched), dataset, range(len(dataset))[keys])
+        if _called_by("__getitems__"):
+            return None
+        # A loader with batch_size=None hands on its sampler's lists, and the spec may be of these.
+        if not self.match(fetched)[1].faults:
+            self._describes_batches = not _takes_any_rank(self.checker.node)
+        elif self._describes_batches:
+            self._judge(fetched, f"samples {reprlib.repr(keys)} of {name_of(dataset)}", None)
+        else:
             self._unchecked(dataset, "it was indexed with a slice or a list, which gives no sample")
 
     def _unchecked(self, dataset: Any, why: str) -> None:
         if not settings.off:
             warn_unchecked(self.checker.declaration, name_of(dataset), [(why, f"the spec: {why}")])
+
+
+def _takes_any_rank(node: nodes.Node) -> bool:
+    return any(getattr(part, "many_at", None) is not None for part in nodes.descendants(node))
 
 
 def _called_by(method: str) -> bool:
