@@ -1,0 +1,75 @@
+"""`watch` as a Keras callback."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from types import FrameType
+from typing import Any
+
+import keras
+
+from tensor_contracts.backends.keras.watch import KerasProbe
+from tensor_contracts.training import watch
+
+__all__ = ["Watch"]
+
+_LOOPS = ("fit", "evaluate", "predict")
+
+
+class Watch(keras.callbacks.Callback):  # type: ignore[misc]
+    """Watches the model during `fit`, `evaluate` or `predict`. The options are `tc.watch`'s."""
+
+    def __init__(self, *, finite: bool = True, batch: bool = True, devices: bool = True) -> None:
+        super().__init__()
+        self._checks = {"finite": finite, "batch": batch, "devices": devices}
+        self._open: tuple[str, watch.Watch] | None = None
+
+    def _begin(self, loop: str) -> None:
+        if self._open is not None:
+            probe = self._open[1].probe
+            if isinstance(probe, KerasProbe) and probe.is_on():
+                return  # fit is validating
+            self._open[1].__exit__(None, None, None)
+        opened = watch.watch(self.model, **self._checks).__enter__()
+        self._open = loop, opened
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        caller = next((frame for frame in frames if frame.f_code.co_name in _LOOPS), None)
+        if isinstance(opened.probe, KerasProbe) and caller is not None:
+            # Keras tells no callback of an exception, so the probe looks whether the loop still runs.
+            opened.probe.is_abandoned = _Finished(caller)
+
+    def _end(self, loop: str) -> None:
+        if self._open is not None and self._open[0] == loop:
+            (_, opened), self._open = self._open, None
+            opened.__exit__(None, None, None)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._begin("fit")
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._end("fit")
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._begin("evaluate")
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._end("evaluate")
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._begin("predict")
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self._end("predict")
+
+
+class _Finished:
+    """Whether a frame has left its thread's stack."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame, self._thread = frame, threading.get_ident()
+
+    def __call__(self) -> bool:
+        top = sys._current_frames().get(self._thread)
+        return top is None or all(one is not self._frame for one, _ in traceback.walk_stack(top))
