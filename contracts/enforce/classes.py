@@ -17,7 +17,8 @@ from tensor_contracts.enforce.errors import ContractError
 from tensor_contracts.enforce.instances import entry_method
 from tensor_contracts.enforce.terms import Terms
 from tensor_contracts.enforce.wrapper import ATTRIBUTE, contract_of, wrap
-from tensor_contracts.spec import annotations, postponed, records
+from tensor_contracts.spec import postponed, records
+from tensor_contracts.spec.annotations import RECORD, read, worth_reporting
 from tensor_contracts.spec.errors import SpecError
 
 _CHECK = "__tensor_fields__"
@@ -50,10 +51,8 @@ def on_class(cls: type, terms: Terms, on_method: Any) -> type:
 def is_annotated(function: Any) -> bool:
     """Whether the annotations of `function` hold a spec, or may once they resolve."""
     signature = inspect.signature(function)
-    found = annotations.read(function, signature)
-    return bool(
-        found.forms or (found.skipped and annotations.worth_reporting(function, signature, True))
-    )
+    found = read(function, signature)
+    return bool(found.forms or (found.skipped and worth_reporting(function, signature, True)))
 
 
 def _is_for_method(method: Any, fields: Any, terms: Terms) -> bool:
@@ -80,7 +79,7 @@ def fields_as_function(cls: type) -> Any:
     ]
     function.__annotations__ = {one.name: one.annotation for one in parameters}
     function.__signature__ = inspect.Signature(parameters)
-    setattr(function, annotations.RECORD, cls)
+    setattr(function, RECORD, cls)
     return function
 
 

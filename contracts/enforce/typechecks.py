@@ -23,10 +23,12 @@ from tensor_contracts.enforce.errors import (
 )
 from tensor_contracts.enforce.parameters import MANY_KEYWORDS, MANY_POSITIONS, Parameters
 from tensor_contracts.enforce.settings import settings
-from tensor_contracts.spec import annotations, dtypes
+from tensor_contracts.spec import dtypes
+from tensor_contracts.spec.annotations import hints_of, scope_for
 from tensor_contracts.spec.erasure import without_specs
 from tensor_contracts.spec.errors import SpecError
 from tensor_contracts.spec.postponed import Unresolved
+from tensor_contracts.spec.translation import UNIONS
 
 try:
     import beartype
@@ -53,9 +55,9 @@ def guard(
     For a generator function this gives the generator itself, once the arguments have passed.
     """
     hints = {}
-    for name, hint in annotations.hints_of(signature).items():
+    for name, hint in hints_of(signature).items():
         try:
-            hints[name] = without_specs(hint, annotations.scope_for(body, name), name in declared)
+            hints[name] = without_specs(hint, scope_for(body, name), name in declared)
         except Unresolved:
             continue  # the contract has warned of it
     if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
@@ -70,7 +72,7 @@ class _Guard:
     ContractError, trim = ContractError, staticmethod(frames.trim_traceback)
 
     def __init__(self, body: Callable[..., Any], hints: dict[str, Any], title: str) -> None:
-        self.body, self.title = body, title
+        self.body, self.title, self.is_instance = body, title, isinstance
         self._parameters, self._warned = Parameters(body), set[str]()
         self._configuration = _configuration()
         self._hints = {name: hint for name, hint in hints.items() if self._is_usable(name, hint)}
@@ -133,10 +135,14 @@ class _Guard:
     def _generated(self, shape: source.Shape) -> Callable[..., Any]:
         arguments = shape.forwarded()
         call = f"{'await ' * (shape.form == 'coroutine')}_tc.body({arguments})"
-        checks = [f"_tc.check_arguments({arguments})"] if set(self._hints) - {"return"} else []
-        checks.append(
-            f"return _tc.check_result({call})" if "return" in self._hints else f"return {call}"
-        )
+        named = {name: name for name in self._hints if name != "return"}
+        checks = self._unless_plainly_right(named, f"_tc.check_arguments({arguments})")
+        checks.append(f"_tc_result = {call}")
+        if "return" in self._hints:
+            checks += self._unless_plainly_right(
+                {"_tc_result": "return"}, "_tc.check_result(_tc_result)"
+            )
+        checks.append("return _tc_result")
         lines = [shape.header(), *source.indent(source.reporting(checks))]
         code = source.compile_function(lines, source.register(f"{self.title}, types", lines))
         scope = getattr(self.body, "__globals__", None) or globals()
@@ -146,10 +152,26 @@ class _Guard:
             function.__kwdefaults__ = self.body.__kwdefaults__
         return function
 
+    def _unless_plainly_right(self, names: dict[str, str], check: str) -> list[str]:
+        """Most hints are plain classes, and `isinstance` costs a tenth of a call to beartype."""
+        tests = []
+        for variable, name in names.items():
+            slot, classes = self._parameters.slots.get(name), _classes_of(self._hints[name])
+            if not classes or not (slot is None or self._parameters.exact):
+                return [check]
+            if slot is not None and slot.kind in (MANY_POSITIONS, MANY_KEYWORDS):
+                return [check]
+            attribute = f"classes{list(self._hints).index(name)}"
+            setattr(self, attribute, classes)
+            tests.append(f"_tc.is_instance({variable}, _tc.{attribute})")
+        return [f"if not ({' and '.join(tests)}):", f"    {check}"] if tests else []
+
     @machinery
     def check_arguments(self, /, *args: Any, **kwargs: Any) -> None:
         try:
-            return None if settings.off else self.arguments(*args, **kwargs)
+            if not settings.off:
+                self.arguments(*args, **kwargs)
+            return
         except _Misfit as misfit:
             name, got = misfit.args
         except TypeError:
@@ -161,18 +183,17 @@ class _Guard:
             self._explain({slot.name: self._parameters.pick(slot, args, kwargs) for slot in slots})
 
     @machinery
-    def check_result(self, result: Any) -> Any:
+    def check_result(self, result: Any) -> None:
         try:
             if not settings.off:
                 self.result(result)
-            return result
+            return
         except _Misfit as misfit:
             name, got = misfit.args
         if tracing.compiling():
             _fail_in_trace(self, name, got, settings.mode)
         else:
             self._explain({"return": result})
-        return result
 
     def _explain(self, values: dict[str, Any]) -> None:
         faults = []
@@ -231,6 +252,19 @@ def _configured(symbolic_int: Any) -> beartype.BeartypeConf:
     )
 
 
+def _classes_of(hint: Any) -> tuple[type, ...]:
+    """The classes whose every instance fits `hint`; none if it takes more than that to tell."""
+    members = typing.get_args(hint) if typing.get_origin(hint) in UNIONS else (hint,)
+    if not all(isinstance(one, type) and not hasattr(one, "__orig_bases__") for one in members):
+        return ()
+    try:
+        for one in members:
+            isinstance(None, one)
+    except TypeError:  # a typed dict, say
+        return ()
+    return (*members, *[int] * (float in members))
+
+
 def _passes_for(value: Any) -> list[Any]:
     """`value`, and the Python number that a tracing framework may have made it from."""
     try:
@@ -259,7 +293,7 @@ def _described(value: Any) -> str:
     kind = type(value).__name__
     if isinstance(value, (list, tuple, set, dict)) and value:
         items = list(value.items() if isinstance(value, dict) else value)[:4]
-        name = lambda item: type(item).__name__  # noqa: E731
-        shown = [": ".join(map(name, x)) if isinstance(value, dict) else name(x) for x in items]
+        entries = [item if isinstance(value, dict) else [item] for item in items]
+        shown = [": ".join(type(part).__name__ for part in entry) for entry in entries]
         kind += f" ({', '.join(shown + ['...'] * (len(value) > 4))})"
     return f"of type {kind}"

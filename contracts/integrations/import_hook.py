@@ -143,7 +143,7 @@ def _decorate(tree: ast.Module, filename: str) -> bool:
                 if getattr(method, "name", None) in _GIVES_SAMPLES:
                     of_its_class[method] = list(filter(_is_dotted_name, node.decorator_list))
             hints = [line.annotation for line in node.body if isinstance(line, ast.AnnAssign)]
-            first = (node.decorator_list or [node])[0]
+            first = node.decorator_list[0] if node.decorator_list else node
             node.decorator_list.insert(0, _ours(node.name, filename, first, hints, []))
             changed = True
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):

@@ -53,6 +53,10 @@ def is_tree(hint: Any) -> bool:
     return _is_theirs(hint) and hasattr(hint, "leaftype")
 
 
+def is_dtype(hint: Any) -> bool:
+    return _is_theirs(hint) and hasattr(hint, "dtypes") and not is_array(hint)
+
+
 def is_bare_tree(hint: Any) -> bool:
     return _is_theirs(hint) and not is_array(hint) and not is_tree(hint)
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import abc
 import dataclasses
 import functools
 import typing
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 from tensor_contracts.spec.structures import Written, any_of
@@ -44,39 +43,46 @@ def is_array_type(hint: Any) -> bool:
     )
 
 
-def _number(name: str, plain: tuple[type, ...], symbolic: tuple[str, ...]) -> type:
+class _Kind(type):
+    """A class of the values whose type passes `takes`."""
+
+    takes: Callable[[type], bool]
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return cls.takes(value.__class__)
+
+
+def _kind(name: str, variable: str, takes: Callable[[type], bool]) -> type:
+    """It pickles, as a dataset's spec must, if this module holds it in that `variable`."""
+    body = {"takes": staticmethod(takes), "__qualname__": variable, "__module__": __name__}
+    return _Kind(name, (), body)
+
+
+def _number(name: str, plain: tuple[type, ...], *symbolic: str) -> type:
     """A class of Python's numbers, and of those that stand for them under `torch.compile`."""
-
-    def takes(cls: type, other: type) -> bool:
-        return issubclass(other, plain) or other.__name__ in symbolic
-
-    return abc.ABCMeta(name, (), {"__subclasshook__": classmethod(takes)})
+    return _kind(name, name.upper(), lambda cls: issubclass(cls, plain) or cls.__name__ in symbolic)
 
 
-_NUMBERS: dict[Any, type] = {
-    bool: _number("bool", (bool,), ("SymBool",)),
-    int: _number("int", (int,), ("SymInt", "SymBool")),
-    float: _number("float", (int, float), ("SymInt", "SymFloat")),
-    complex: _number("complex", (int, float, complex), ("SymInt", "SymFloat")),
-}
+BOOL = _number("bool", (bool,), "SymBool")
+INT = _number("int", (int,), "SymInt", "SymBool")
+FLOAT = _number("float", (int, float), "SymInt", "SymFloat")
+COMPLEX = _number("complex", (int, float, complex), "SymInt", "SymFloat")
+_NUMBERS: dict[Any, type] = {bool: BOOL, int: INT, float: FLOAT, complex: COMPLEX}
 
 
-def _is_stream(cls: type, other: type) -> bool:
-    is_collection = issubclass(other, Sized) and not hasattr(other, "__next__")
-    return issubclass(other, Iterable) and (not is_collection or hasattr(other, "shape"))
+def _is_stream(cls: type) -> bool:
+    is_collection = issubclass(cls, Sized) and not hasattr(cls, "__next__")
+    return issubclass(cls, Iterable) and (not is_collection or hasattr(cls, "shape"))
 
 
-Stream = abc.ABCMeta("iterator", (), {"__subclasshook__": classmethod(_is_stream)})
+Stream = _kind("iterator", "Stream", _is_stream)
 """An iterable that `Each` does not go through."""
 
 
 @functools.lru_cache(maxsize=256)
-def _exactly(kind: type) -> type:
-    def takes(cls: type, other: type) -> bool:
-        return other is kind
-
+def _exactly(kind: Any) -> type:
     name = "the default" if kind is object else kind.__name__
-    return abc.ABCMeta(name, (), {"__subclasshook__": classmethod(takes)})
+    return _kind(name, name, lambda cls: cls is kind)
 
 
 def form_of_placeholder(value: Any) -> Written | None:
@@ -85,7 +91,8 @@ def form_of_placeholder(value: Any) -> Written | None:
         return None if value else ("each", "...", 0)
     if value is None or hasattr(value, "shape") or dataclasses.is_dataclass(value):
         return None
-    return ("instance", _exactly(type(value)))
+    kind: Any = type(value)
+    return ("instance", _exactly(kind))
 
 
 def form_of_plain(hint: Any) -> Written:

@@ -127,7 +127,7 @@ _INERT = _Inert("Inert", (), {})
 def _guesses(module: dict[str, Any], names: list[str]) -> dict[str, Any]:
     """What the module's source says of `names`. Nothing is imported to find out."""
     source = "".join(linecache.getlines(module.get("__file__") or "", module))
-    origins, found = _origins(source), {}
+    origins, found = _origins(source), dict[str, Any]()
     for name in filter(origins.__contains__, names):
         path, attribute = origins[name]
         if not path or path.partition(".")[0] in _HOLD_NO_SPECS:
@@ -142,7 +142,7 @@ def _guesses(module: dict[str, Any], names: list[str]) -> dict[str, Any]:
 @functools.lru_cache(maxsize=32)
 def _origins(source: str) -> dict[str, tuple[str, str]]:
     """The module and attribute that each name is imported from; none for a class with no fields."""
-    origins = {}
+    origins: dict[str, tuple[str, str]] = {}
     with contextlib.suppress(SyntaxError):
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom):

@@ -134,6 +134,8 @@ class Translator:
             self.variadic |= array.variadic
             self._problems += map(Problem, array.lost)
             return _or_none(array.form, where.mapped)
+        if jaxtyping.is_dtype(hint):
+            self._problems.append(Problem(f"{_name(hint)} lacks an array type and a shape"))
         origin, args = typing.get_origin(hint), typing.get_args(hint)
         if isinstance(hint, (str, typing.ForwardRef)) or _is_alias(origin or hint):
             key = (hint, id(where.scope.module))
@@ -270,7 +272,8 @@ class Translator:
             if cls is abc.Callable:  # a record that it takes is checked where that is used
                 flat = [*args[0], args[1]] if isinstance(args[0], list) else args[1:]
                 args = tuple(a for a in flat if not (isinstance(a, type) and records.kind_of(a)))
-            return self._out_of_reach(args, where, f"what is inside {_name(hint)}")
+            self._out_of_reach(args, where, f"what is inside {_name(hint)}")
+            return None
         return item and ("each", item, None)
 
     def _out_of_reach(self, args: tuple[Any, ...], where: _Where, what: str) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypedDict
 
 import cloudpickle
 import jax
@@ -60,6 +60,28 @@ def test_other_annotations_are_checked(args, named, path, says):
         pool(GOOD, *args, **named)
     assert caught.type is tc.ContractError
     assert caught.traceback[-1].name == "test_other_annotations_are_checked"
+
+
+def test_plain_classes():
+    @tc.contract(types=True)
+    def function(x: Vector, k: int, by: float | None, name: str = None) -> int | None:
+        return name
+
+    for _ in range(2):
+        assert function(GOOD, True, 1) is function(GOOD, 1, None) is None
+    for path, args in [("k", (1.0, 1.0)), ("by", (1, "1")), ("return", (1, 1.0, "a"))]:
+        with violation(path, "type"):
+            function(GOOD, *args)
+
+
+def test_class_that_refuses_isinstance():
+    @tc.contract(types=True)
+    def function(options: TypedDict("Options", {"k": int})):
+        return options["k"]
+
+    assert function({"k": 1}) == 1
+    with violation("options", "type"):
+        function(1)
 
 
 def test_all_wrong_types_are_reported_and_tensors_are_still_ours():

@@ -215,7 +215,7 @@ def test_hooked_module_compiles_whole(hooked):
     assert net(torch.ones(2, 3)).sum() == 12
     with violation("x", "shape"):
         net(torch.ones(2, 4))
-    with pytest.warns(tc.UncheckedWarning, match="inner.*defined inside compiled code"):
+    with pytest.warns(tc.UncheckedWarning, match="inner.*\n.*defined inside compiled code"):
         assert torch.compile(ops.nested, fullgraph=True, backend="eager")(torch.ones(3)).sum() == 6
 
 

@@ -5,6 +5,7 @@
 import asyncio
 import collections
 import dataclasses
+import pickle
 import sys
 import typing
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
@@ -174,6 +175,35 @@ def test_other_annotations_are_left_alone(hint):
     assert taking(hint)(GOOD, "anything") == "anything"
 
 
+def test_annotated_function_runs_the_very_code_of_one_declared_with_strings():
+    def theirs(x: Vector, y: Vector | None = None) -> Float[np.ndarray, "2*n"]:
+        return np.tile(x, 2)
+
+    def strings(x, y=None):
+        return np.tile(x, 2)
+
+    twins = tc.contract(theirs), tc.contract("float[n]", "float[n]", returns="float[2*n]")(strings)
+    at_first = twins[0].__code__.co_code
+    for function in twins:
+        function(GOOD, GOOD)
+    assert twins[0].__code__.co_code == twins[1].__code__.co_code != at_first
+
+
+class Rows:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index) -> tuple[Vector | float, Iterable[Vector]]:
+        return [(1.0, [GOOD]), ("a", [])][index]
+
+
+def test_dataset_with_a_spec_from_its_annotation_pickles():
+    rows = pickle.loads(pickle.dumps(tc.dataset(Rows())))
+    assert rows[0][0] == 1.0
+    with pytest.raises(tc.ContractError, match="is a str"):
+        rows[1]
+
+
 def test_mistyped_spec_is_refused_when_declared():
     with pytest.raises(tc.SpecError, match="Did you mean float32"):
         taking(Annotated[np.ndarray, "flaot32[n]"])
@@ -192,6 +222,7 @@ def test_contract_with_no_spec_in_its_annotations_is_refused():
         (Callable[[Vector], int], len, "cannot reach what is inside Callable"),
         (Iterator[Vector], iter([]), "cannot reach what is inside Iterator"),
         (Iterable[Vector], iter([]), "not those of an iterator"),
+        (Float, BAD, "Float lacks an array type and a shape"),
         (Union[Vector, Any], BAD, "any value fits"),
         (Annotated[list, "float[n]"], [], r"Write tc.Spec\('float\[n\]'\)"),
         (Nest, [[[[[[[[[[[[[[BAD]]]]]]]]]]]]]], "deeper in a recursive type"),

@@ -1,6 +1,7 @@
 """On drawn signatures and arrays, our verdict is that of jaxtyping itself."""
 
 import collections
+import dataclasses
 import inspect
 import random
 
@@ -68,7 +69,9 @@ class Case:
         return "array", draw.choice(list(GROUPS)), draw.choice(list(MAKERS)), axes
 
     def hint(self):
-        kind = self.random.choice(["array"] * 4 + ["optional", "pair", "nested", "union", "tree"])
+        kind = self.random.choice(
+            ["array"] * 4 + ["list", "optional", "pair", "nested", "union", "tree"]
+        )
         one = self.array_hint()
         if kind == "union":  # of two frameworks, so that at most one alternative binds
             return (
@@ -84,6 +87,7 @@ class Case:
         one, other = self.annotation(hint[1]), self.annotation(hint[2])
         return {
             "optional": lambda: one | None,
+            "list": lambda: list[one],
             "pair": lambda: tuple[one, other],
             "nested": lambda: jt.Shaped[one, "c"],
             "union": lambda: one | other,
@@ -119,6 +123,8 @@ class Case:
         kind, one, other = hint
         if kind == "nested":
             return self.value((*one[:3], ["c", *one[3]]), sizes)
+        if kind == "list":  # of one item, repeated: beartype looks at any one of them
+            return [self.value(one, sizes)] * draw.randint(0, 3)
         if kind == "pair":
             return (self.value(one, sizes), self.value(other, sizes))[: 2 - self.slips()]
         if kind == "tree":
@@ -172,6 +178,9 @@ def vector(axes):
     return jt.Float[np.ndarray, axes]
 
 
+Record = dataclasses.make_dataclass("Record", [("x", vector("2"))])
+
+
 @pytest.mark.parametrize(
     ("hints", "values", "ours"),
     [
@@ -184,6 +193,8 @@ def vector(axes):
         ([vector("n") | float], [1], True),
         ([vector("n"), vector("n/2")], [ones(5), ones(2)], True),
         ([jt.Float[torch.nn.Parameter, "n"]], [torch.ones(2)], True),
+        ([vector("n n + 1")], [ones(2, 3)], True),
+        ([Record], [Record(ones(3))], False),
         ([jt.Float[jnp.ndarray, "-1"]], [jnp.ones(2)], True),
     ],
 )
