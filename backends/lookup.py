@@ -65,6 +65,15 @@ def building_tensorflow_graph() -> bool:
     return tensorflow is not None and not tensorflow.executing_eagerly()
 
 
+def distributed_replica() -> int | None:
+    """The replica of a TensorFlow strategy that this thread runs, if there are several."""
+    if not hasattr(sys.modules.get("tensorflow"), "distribute"):
+        return None
+    from tensor_contracts.backends.tensorflow.replicas import replica
+
+    return replica()
+
+
 def distributed_rank() -> int | None:
     """This process's rank in a `torch.distributed` job of several."""
     distributed = sys.modules.get("torch.distributed")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import threading
 from collections.abc import Callable
@@ -11,6 +12,13 @@ from typing import Any, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 
 _unshielded: list[CodeType] = []
+
+Sourceless: Any = getattr(dataclasses, "_HAS_DEFAULT_FACTORY_CLASS", object)
+"""The base of whatever a wrapper reaches through its closure while Dynamo traces it.
+
+For a method of an object that is made in compiled code, Dynamo knows no path to the closure. It
+then refuses any object in it, but for instances of this empty class.
+"""
 
 
 def compiling() -> bool:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 
 from tensor_contracts.backends import numpy
 from tensor_contracts.backends.jax import private
 from tensor_contracts.backends.lookup import building_symbolically
+from tensor_contracts.backends.private_names import optional
 from tensor_contracts.backends.protocol import Backend, Deferred, Device, Facts, FastAccess
 from tensor_contracts.backends.unknown import OPERATORS, Unknown, evaluate
 from tensor_contracts.backends.values import ValueTest, in_ranges, with_bounds
@@ -25,6 +27,9 @@ _ARRAY_OPERATORS = {
     "quotient": lambda a, b: a // jnp.maximum(b, 1),
 }
 _SYMBOL_OPERATORS = {**OPERATORS, "min": jax.core.min_dim, "max": jax.core.max_dim}
+_Inconclusive: Any = optional("jax.errors:InconclusiveDimensionOperation") or optional(
+    "jax.core:InconclusiveDimensionOperation"  # its home in older releases
+)
 
 
 def _is_sparse(value: Any) -> bool:
@@ -122,7 +127,7 @@ class Jax(Backend):
                 return bool(OPERATORS[condition.op](a, b))
             # On symbols, a == b is false when it is merely unproven.
             return (condition.op == "==") == bool(a == b or (a >= b and a <= b))
-        except jax.errors.InconclusiveDimensionOperation:
+        except _Inconclusive:
             return None
 
     def show_size(self, size: Unknown) -> str:

@@ -144,7 +144,9 @@ class _Builder:
                 words.append(f"N{len(shown)}")
             elif isinstance(part, (str, int)):
                 words.append(str(part))
-        words.append(f" The shape below is 0 {' '.join(f'N{i + 1}' for i in range(len(shown)))} 0")
+        words.append(
+            f" The shape that follows is 0 {' '.join(f'N{i + 1}' for i in range(len(shown)))} 0"
+        )
         label = re.sub(r"[^A-Za-z0-9.]+", "_", "".join(words))  # all that an op's name may hold
         empty = tf.fill(tf.stack([self._size(0), *shown, flag]), self._size(0), name=label)
         return tf.ensure_shape(empty, [0, *[None] * len(shown), 1])

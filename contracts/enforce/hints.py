@@ -98,6 +98,13 @@ def _stray_axis(case: _Case) -> str | None:
     return None
 
 
+def _stray_axis_in_a_run(case: _Case) -> str | None:
+    """Under `*batch` any rank is taken, so a stray axis shows as a wrong shape."""
+    evidence = case.fault.evidence
+    in_a_run = isinstance(evidence, Comparison) and evidence.claim.axis.many
+    return _stray_axis(case) if in_a_run else None
+
+
 def _missing_axis(case: _Case) -> str | None:
     shape = case.shape
     fitting = [i for i in range(len(shape) + 1) if case.fits((*shape[:i], 1, *shape[i:]))]
@@ -262,7 +269,7 @@ def _swapped_arguments(matcher: Matcher) -> str | None:
 
 _RULES: dict[str, tuple[Callable[[_Case], str | None], ...]] = {
     "rank": (_stray_axis, _one_hot, _missing_axis),
-    "shape": (_channels, _swapped_axes, _ragged_list, _grown_batch),
+    "shape": (_stray_axis_in_a_run, _channels, _swapped_axes, _ragged_list, _grown_batch),
     "dtype": (_numpy_float64,),
     "value": (_byte_range, _counted_from_one),
 }

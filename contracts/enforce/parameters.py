@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensor_contracts.backends.tracing import Sourceless
 from tensor_contracts.spec.errors import SpecError
 
 MISSING: Any = inspect.Parameter.empty
@@ -19,7 +20,7 @@ class Slot(NamedTuple):
     position: int
 
 
-class Parameters:
+class Parameters(Sourceless):  # type: ignore[misc]
     """`exact` is whether a wrapper can have this very signature, and pass every argument on.
 
     It cannot over another decorator, which may care how it is called, or what was left out.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensor_contracts.backends.lookup import distributed_rank
+from tensor_contracts.backends.lookup import distributed_rank, distributed_replica
 from tensor_contracts.enforce.bindings import Claim, Comparison
 from tensor_contracts.enforce.errors import ContractError, Violation
 from tensor_contracts.enforce.hints import hints_for
@@ -17,10 +17,12 @@ _MAX_CELL = 48
 _MAX_SENTENCE = 300
 
 
-def heading(title: str) -> str:
-    """The first line of every failure. In a distributed job it names the rank."""
-    rank = distributed_rank()
-    return f"Contract violated in {title}" + ("" if rank is None else f" on rank {rank}")
+def heading(title: str, replica: int | None = None) -> str:
+    """The first line of every failure. In a distributed job it names the rank or the replica."""
+    replica = distributed_replica() if replica is None else replica
+    places = {"rank": distributed_rank(), "replica": replica}
+    where = "".join(f" on {name} {number}" for name, number in places.items() if number is not None)
+    return f"Contract violated in {title}{where}"
 
 
 def violations_of(matcher: Matcher, index: int | None = None) -> list[Violation]:

@@ -8,6 +8,7 @@ from tensor_contracts.enforce.bindings import Binding, Bindings, Comparison
 from tensor_contracts.enforce.places import Place
 from tensor_contracts.spec.nodes import TensorSpec
 from tensor_contracts.spec.sizes import Operation, Read, Size, leaves, show_size
+from tensor_contracts.spec.values import Clause
 
 
 def origin_of(binding: Binding) -> str:
@@ -18,6 +19,17 @@ def origin_of(binding: Binding) -> str:
     if origin.index is None:
         return f"from the length of {origin.seen.place}"
     return f"from {origin.seen.place}" + ("" if origin.axis.many else f" axis {origin.index}")
+
+
+def as_declared(clause: Clause, spec: TensorSpec) -> str:
+    """A value clause, with the axis of a sum by its name where that is beyond doubt."""
+    at, count = spec.many_at, len(spec.axes)
+    fixed = range(-count, count) if at is None else range(at + 1 - count, at)
+    if clause.kind == "sums" and clause.axis in fixed:
+        axis = spec.axes[clause.axis]
+        if isinstance(axis.size, str) and spec.axes.count(axis) == 1:
+            return f"sums to {show_size(clause.total)} over {axis.size}"
+    return str(clause)
 
 
 def about_size(comparison: Comparison, bindings: Bindings) -> tuple[Any, ...]:

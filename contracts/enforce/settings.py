@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from contextlib import AbstractContextManager
 
+from tensor_contracts.backends.tracing import Sourceless
+
 _MODES = ("raise", "warn", "off")
 _MODE_VARIABLE = "TENSOR_CONTRACTS"
 _VALUES_VARIABLE = "TENSOR_CONTRACTS_VALUES_EVERY"
 
 
-class Settings:
+class Settings(Sourceless):  # type: ignore[misc]
     """The settings of this process."""
 
     def __init__(self) -> None:

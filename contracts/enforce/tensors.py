@@ -256,7 +256,7 @@ class TensorMatcher(Ledger):
         if test is None or where == "absent":
             return None
         named = dict.fromkeys(b for b in clause.bounds if not isinstance(b, (int, float)))
-        words: list[Any] = [str(clause)]
+        words: list[Any] = [sentences.as_declared(clause, seen.node)]
         for bound in named:
             words += [", " if len(words) > 1 else " with ", f"{show_size(bound)} = "]
             words.append(bounds[clause.bounds.index(bound)])

@@ -107,7 +107,8 @@ def _copy(value: Any, forms: tuple[Written, ...]) -> Any:
             for i, item in enumerate(value)
         ]
         return ("tuple" if isinstance(value, tuple) else "list", parts)
-    if not tagged and hasattr(value, "shape") and hasattr(value, "dtype"):
+    is_sentinel = type(value) is object  # of which Dynamo cannot ask for an attribute
+    if not (tagged or is_sentinel) and hasattr(value, "shape") and hasattr(value, "dtype"):
         return (
             "object",
             type(value),

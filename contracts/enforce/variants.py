@@ -116,8 +116,9 @@ class Variants:
                 body = [f"return {call}"]
             else:
                 body = [f"_tc_result = {call}", *(line for one in results for line in attempt(one))]
-                body += reporting([f"return _tc.late({variant.late})"])
-            on += [f"if {gate}:", *indent([*attempt(list(variant.lines)), "else:", *indent(body)])]
+                body.append(f"return _tc.late({variant.late})")
+            passed = indent(reporting(body))
+            on += [f"if {gate}:", *indent([*attempt(list(variant.lines)), "else:", *passed])]
         return [
             "_tc_type = _tc.type",
             "if _tc.settings.off:",

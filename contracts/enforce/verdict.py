@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from tensor_contracts.backends.protocol import Backend, Deferred, Unchecked
@@ -161,7 +161,9 @@ class Verdict:
             warn_unchecked(self.declaration, self.title(), notes)
 
 
-def warn_unchecked(declaration: Declaration, title: str, notes: list[tuple[Hashable, str]]) -> None:
+def warn_unchecked(
+    declaration: Declaration, title: str, notes: Sequence[tuple[Hashable, str]]
+) -> None:
     """Warn of those `notes` whose keys are new to `declaration`."""
     new = {key: text for key, text in reversed(notes) if key not in declaration.warned}
     if new:

@@ -23,6 +23,7 @@ from tensor_contracts.enforce.terms import Terms, declare, title_of
 from tensor_contracts.enforce.variants import MAX_LESSONS, Variants
 from tensor_contracts.enforce.verdict import warn_unchecked
 from tensor_contracts.spec import annotations as hints
+from tensor_contracts.spec.errors import SpecError
 from tensor_contracts.spec.sizes import Read
 
 ATTRIBUTE = "__tensor_contract__"
@@ -50,7 +51,7 @@ def contract_of(function: object) -> Contract | None:
     return contract if isinstance(contract, Contract) else None
 
 
-class Contract:
+class Contract(tracing.Sourceless):  # type: ignore[misc]
     """What a wrapper knows as `_tc`.
 
     A wrapper starts with code that asks the matcher about every call. Each new layout of
@@ -119,14 +120,17 @@ class Contract:
     def declaration(self) -> Declaration:
         if self._declaration is not None:
             return self._declaration
-        annotated = hints.read(self.function, self.parameters.signature)
-        declaration = self._adopt(self._declare(annotated))
-        unread = self._unread(annotated).items()
-        warn_unchecked(
-            declaration,
-            declaration.title,
-            [(n, f"the annotation of {n}: {why}") for n, why in unread],
-        )
+        try:
+            annotated = hints.read(self.function, self.parameters.signature)
+            declaration, unread = self._declare(annotated), self._unread(annotated)
+        except SpecError as error:
+            if not self.terms.implicit:  # the import hook must not break a package that works
+                raise
+            declaration = self._declare(hints.NO_ANNOTATIONS)
+            unread = {"the function": str(error).splitlines()[0].rstrip(".")}
+        self._adopt(declaration)
+        notes = [(name, f"the annotation of {name}: {why}") for name, why in unread.items()]
+        warn_unchecked(declaration, declaration.title, notes)
         return declaration
 
     @functools.cached_property

@@ -16,12 +16,16 @@ SOURCE = "".join(
     f.read_text("utf-8") for f in (Path(__file__).parents[2] / "backends").rglob("*.py")
 )
 NAMES = sorted(set(re.findall(r"""\b(?:optional|required)\(\s*"([\w.]+:[\w.]+)\"""", SOURCE)))
-ONLY_IN_NEWER_RELEASES = {"torch.fx.experimental.symbolic_shapes:guard_or_false"}
+NOT_IN_EVERY_RELEASE = {
+    "torch.fx.experimental.symbolic_shapes:guard_or_false",
+    "jax.errors:InconclusiveDimensionOperation",
+    "jax.core:InconclusiveDimensionOperation",
+}
 
 
 def test_every_private_name_is_still_there():
     assert len(NAMES) > 10
-    assert {name for name in NAMES if optional(name) is None} <= ONLY_IN_NEWER_RELEASES
+    assert {name for name in NAMES if optional(name) is None} <= NOT_IN_EVERY_RELEASE
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """PyTorch, eagerly: kinds of tensor, devices, transforms, and modules."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -37,6 +38,7 @@ def test_checkpointing(reentrant):
     assert pred.grad.eq(2).all()
     with violation("target", says=("8", "1")):
         checkpoint(box_loss, pred, torch.zeros(1, 4), use_reentrant=reentrant)
+    gc.collect()  # after any error, older PyTorch keeps the checkpoint's hooks until then
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, torch.func.grad])

@@ -66,6 +66,7 @@ def z(*shape, dtype="float32"):
 # What the hint says; the specs of x and y; arguments with that mistake; others that merely fail.
 HINTS = {
     "stray": ("x.squeeze(1)", "[b 3]", "[b]", (z(4, 1, 3), z(4)), (z(4, 1, 3), z(5))),
+    "stray in a run": ("y.squeeze(-1)", "[*b]", "[*b]", (z(4), z(4, 1)), (z(4), z(5, 1))),
     "missing": ("np.expand_dims(x, -1)", "[b 1]", "[b]", (z(4), z(4)), (z(5), z(4))),
     "missing batch": ("np.expand_dims(x, 0)", "[n 3 h w]", "[]", (z(3, 8, 8), z()), (z(5, 8, 8), z())),
     "channels last": ("channels last, not first. Did you mean x.transpose(0, 3, 1, 2)", "[b 3 h w]", "[]", (z(2, 8, 8, 3), z()), (z(2, 8, 8, 4), z())),
@@ -86,6 +87,15 @@ def test_hint_fires_on_its_mistake_alone(says, x, y, mistake, other):
     function = tc.contract(x, y)(lambda x, y: None)
     assert says in text(function, *mistake).partition("Hint:")[2]
     assert "Hint" not in text(function, *other)
+
+
+@pytest.mark.parametrize(
+    ("shape", "over", "named"),
+    [("[b t]", "1", "t"), ("[... t]", "t", "t"), ("[n n]", "1", "1"), ("[... t]", "0", "0")],
+)
+def test_sum_names_its_axis_where_that_is_certain(shape, over, named):
+    function = tc.contract(f"{shape} sums to 1 over {over}")(lambda x: x)
+    assert f"breaks 'sums to 1 over {named}'" in text(function, z(2, 2))
 
 
 def test_batch_that_grew_by_a_whole_factor():
