@@ -13,6 +13,12 @@ import numpy as np
 class Stacker:
     """Values that no batch can hold raise `TypeError`; those that disagree, some other error."""
 
+    tensor: type = np.ndarray
+
+    def stack_if_alike(self, values: Sequence[Any]) -> Any:
+        """The common case at the least cost: `tensor`s of one dtype and shape. Else `None`."""
+        return None
+
     def stack(self, values: Sequence[Any]) -> Any:
         """Arrays of one shape, or numbers, along a new first axis."""
         return np.array(values) if isinstance(values[0], (int, float)) else np.stack(values)
@@ -24,9 +30,6 @@ class Stacker:
     def convert(self, values: Sequence[Any]) -> Sequence[Any]:
         """Each of `values` as an array of the kind that batches are."""
         return list(map(np.asarray, values))
-
-    def on_several_devices(self, values: Sequence[Any]) -> bool:
-        return False
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return np.empty(shape, dtype)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import time
+import timeit
 import tracemalloc
 from typing import Any
 
@@ -67,7 +68,9 @@ def against_loading() -> None:
     for side, length in ((224, 200), (64, 600)):
         photos = Photos(side, length)
         rivals = {name: functools.partial(audit, photos, spec) for name, spec in specs.items()}
-        timings = interleaved({"loop": functools.partial(plain_loop, photos), **rivals}, rounds=11)
+        rivals["loop"] = functools.partial(plain_loop, photos)
+        timers = {name: timeit.Timer(run, timer=time.process_time) for name, run in rivals.items()}
+        timings = interleaved(timers, rounds=11)
         for name in specs:
             ratio, each = timings[name].over(timings["loop"]), timings[name].seconds / length
             figure = f"{ratio:.2f}x a plain loop, {duration(each)} a sample"

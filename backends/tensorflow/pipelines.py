@@ -53,3 +53,9 @@ def first_row(batch: Any) -> tuple[Any, int]:
         rows = [part.nrows() for part in _flat(batch) if isinstance(part, tf.RaggedTensor)]
         return None, len(dense[0]) if dense else int(rows[0]) if rows else 0
     return tf.nest.map_structure(lambda part: part[0], batch), len(dense[0])
+
+
+def is_miscount(error: Exception) -> bool:
+    """Whether `assert_cardinality` raised `error`. It would again, at every further step."""
+    failed = isinstance(error, tf.errors.FailedPreconditionError)
+    return failed and "was expected to contain" in str(error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -14,20 +15,28 @@ from torch.utils.data import default_collate, get_worker_info
 from tensor_contracts.backends.private_names import optional
 from tensor_contracts.backends.stacking import Stacker
 
-_SMALL = 3000  # elements a sample; below this, copying one twice costs less than a call for it
+_KEPT = 2**14  # elements of padding that are kept from batch to batch
 _NUMBERS = {int: np.int64, float: np.float64, bool: np.bool_}
 # The documentation of default_collate tells users to add their classes here.
 _RULES = optional("torch.utils.data._utils.collate:default_collate_fn_map", {})
-_device = operator.attrgetter("device")
+_dtype = operator.attrgetter("dtype")
 
 
 class TorchStacker(Stacker):
+    tensor = torch.Tensor
+
+    def stack_if_alike(self, values: Any) -> Any:
+        try:
+            if operator.countOf(map(_dtype, values), values[0].dtype) == len(values):
+                return torch.stack(values) if get_worker_info() is None else default_collate(values)
+        except (AttributeError, RuntimeError, TypeError):
+            pass
+        return None
+
     def stack(self, values: Sequence[Any]) -> Any:
         cls = type(values[0])
         if cls in _NUMBERS:
             return torch.from_numpy(np.array(values, _NUMBERS[cls]))
-        if cls is torch.Tensor and get_worker_info() is None:
-            return torch.stack(values)  # type: ignore[arg-type]
         if issubclass(cls, np.ndarray):
             values = self.convert(values)
         # In a worker this stacks straight into shared memory.
@@ -39,9 +48,6 @@ class TorchStacker(Stacker):
     def convert(self, values: Sequence[Any]) -> Sequence[Any]:
         return [value if isinstance(value, torch.Tensor) else _tensor(value) for value in values]
 
-    def on_several_devices(self, values: Sequence[Any]) -> bool:
-        return len(set(map(_device, values))) > 1
-
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return torch.empty(shape, dtype=getattr(torch, dtype))
 
@@ -51,16 +57,20 @@ class TorchStacker(Stacker):
     def pad(self, values: Sequence[Any], by_axis: list[Any], to: list[int], fill: Any) -> Any:
         (lengths, *others), (longest, *rest) = by_axis, to
         if any(set(sizes) != {size} for sizes, size in zip(others, rest, strict=True)):
+            if len({value.device for value in values}) > 1:
+                raise RuntimeError("The tensors lie on several devices.")
             return super().pad(values, by_axis, to, fill)
-        if math.prod(to) <= _SMALL:
-            return self.regroup(torch.cat(values), lengths, longest, fill)  # type: ignore[arg-type]
-        # Each element is written once, where pad_sequence fills the whole batch and then copies.
-        filler = self.full((longest - min(lengths), *rest), fill, values[0])
-        parts = [
-            part
-            for v, n in zip(values, lengths, strict=True)
-            for part in (v, filler[: longest - n])
-        ]
+        # One cat writes each element once, where pad_sequence fills the batch and then copies.
+        first, widest = values[0], longest - min(lengths)
+        if first.is_cpu and widest * max(math.prod(rest), 1) <= _KEPT:
+            gaps = _kept_gaps(first.dtype, tuple(rest), fill)
+        else:
+            gaps = _Gaps(self.full((widest, *rest), fill, first))
+        parts = []
+        for value, length in zip(values, lengths, strict=True):
+            parts.append(value)
+            if length < longest:  # an empty vector would send cat down its slow path
+                parts.append(gaps[longest - length])
         return torch.cat(parts).view(len(values), *to)
 
     def scatter(self, rows: Any, taken: Any, shape: Sequence[int], fill: Any) -> Any:
@@ -70,6 +80,23 @@ class TorchStacker(Stacker):
         except (TypeError, RuntimeError):  # a dtype or device that NumPy lacks, or a gradient
             batch[torch.from_numpy(taken)] = rows
         return batch
+
+
+class _Gaps(dict[int, torch.Tensor]):
+    """The first rows of `filler`, by their number. To make a view costs more than a small copy."""
+
+    def __init__(self, filler: torch.Tensor) -> None:
+        self._filler = filler
+
+    def __missing__(self, rows: int) -> torch.Tensor:
+        gap = self[rows] = self._filler[:rows]
+        return gap
+
+
+@functools.lru_cache(maxsize=16)
+def _kept_gaps(dtype: torch.dtype, row: tuple[int, ...], fill: Any) -> _Gaps:
+    shape = (_KEPT // max(math.prod(row), 1), *row)
+    return _Gaps(torch.full(shape, fill, dtype=dtype, device="cpu"))
 
 
 def _tensor(value: Any) -> torch.Tensor:

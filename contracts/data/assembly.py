@@ -24,12 +24,18 @@ _PLAIN = (dict, tuple, list)
 class Assembly(Stacks):
     """Containers come out as PyTorch's default collate gives them: a plain tuple as a list."""
 
+    _has_levels = False
+
     def gather(self, node: Node, column: Column, trail: Trail, fill: Any) -> Any:
         """The part of the batch that is made of `column`."""
         if not column:
             return self._from_nothing(node, trail, fill)
-        first, types = column[0], set(map(type, column))
-        kind, one_type = kind_of(type(first)), len(types) == 1
+        first: Any = column[0]
+        if type(first) is self.stacker.tensor and id(node) not in self.padding.varying:
+            if (batch := self.stacker.stack_if_alike(column)) is not None:
+                return self.regroup(batch, trail, fill) if self._has_levels else batch
+        types = set(map(type, column))
+        kind, one_type = kind_of(first.__class__), len(types) == 1
         if type(node) in _WRAPPERS:
             node = _option(node, next((value for value in column if value is not None), None))
         if not one_type:
@@ -60,7 +66,7 @@ class Assembly(Stacks):
         """Only a list has room for a sample that lacks an optional part."""
         present = [value for value in column if value is not None]
         roles = (self.padding.role(axis.size) for axis in getattr(node, "axes", ()))
-        if "ragged" not in roles or any(kind_of(type(value)) != "tensor" for value in present):
+        if "ragged" not in roles or any(kind_of(value.__class__) != "tensor" for value in present):
             return self.refuse("type", trail, column)
         converted = iter(self.stacker.convert(present))
         return self.regroup([None if v is None else next(converted) for v in column], trail, 0)
@@ -75,7 +81,7 @@ class Assembly(Stacks):
                 lengths = list(map(len, column))
         elif role is None and min(lengths) != to:
             self.refuse("length", trail, lengths, node.length)
-        items = list(chain.from_iterable(column))
+        items, self._has_levels = list(chain.from_iterable(column)), True
         return self.gather(node.item, items, (*trail, Level(lengths, to)), fill)
 
     def _mappings(self, node: Node, column: Column, trail: Trail, fill: Any) -> Any:
@@ -120,7 +126,7 @@ class Assembly(Stacks):
                 field = declared.get(name, ANYTHING)
                 parts[name] = self.gather(field, part, inner, fill_at(fill, name))
         if isinstance(first, tuple):
-            return type(first)(*map(parts.get, names))
+            return first._make(map(parts.get, names))  # type: ignore[attr-defined]
         clone = copy.copy(first)
         for name, part in parts.items():
             object.__setattr__(clone, name, part)

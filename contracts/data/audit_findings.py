@@ -27,7 +27,9 @@ def listed(numbers: Sequence[int], most: int = 8) -> str:
 def of_epoch(epoch: Epoch, where: str) -> Iterator[str]:
     """`where` names the rank, if ranks differ."""
     yielded = counted(epoch.yielded, epoch.noun)
-    if epoch.ended and epoch.ended_on_error:
+    if epoch.miscount:
+        yield f"The asserted cardinality, which len() gives, is false{where}. {epoch.miscount}"
+    elif epoch.ended and epoch.ended_on_error:
         yield (
             f"The source ended on an error{where}, after {yielded}. Whatever follows was not "
             f"read: a generator cannot go on, and the audit stops at {MAX_ERRORS_IN_A_ROW:,} "

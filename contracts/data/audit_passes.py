@@ -7,7 +7,7 @@ import itertools
 import numbers
 import sys
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,7 @@ class Epoch:
     yielded: int = 0
     ended: bool = False
     ended_on_error: bool = False
+    miscount: str = ""  # the error of a pipeline whose asserted cardinality is false
     failed: int = 0  # batches that could not be made
     first_failure: str = ""
     indices: array[int] = field(default_factory=lambda: array("I"))  # those drawn, if known
@@ -70,6 +71,7 @@ class Passes:
     def __init__(self, form: Written | None, workers: int, limit: int | None) -> None:
         self.form, self.workers, self.limit = form, workers, limit
         self.reading = Reading(Tally(form))
+        self._is_miscount: Callable[[Exception], bool] = lambda error: False
 
     def read(self, source: Any) -> None:
         cls = source.__class__
@@ -100,9 +102,8 @@ class Passes:
         with _bar(len(share), "samples") as bar:
             if not workers:
                 with readers.auditing(declared_by(dataset)):
-                    for index in share:
-                        enter(tally, index, readers.attempt(dataset.__getitem__, index))
-                        bar.update()
+                    for count in readers.read_into(tally, dataset, share):
+                        bar.update(count)
                 return
             from tensor_contracts.backends.torch.loaders import load
 
@@ -118,6 +119,9 @@ class Passes:
         totals = [n for n in (epoch.claimed, limit) if n is not None]
         with _bar(min(totals, default=None), epoch.noun) as bar:
             for item in itertools.islice(items, limit):
+                if type(item) is Raised and self._is_miscount(item.error):
+                    epoch.miscount = words_of(item.error)
+                    break
                 yield item
                 epoch.yielded += 1
                 epoch.ended_on_error = type(item) is Raised
@@ -208,11 +212,12 @@ class Passes:
                     epoch.fail(batch.failure)
 
     def _pipeline(self, pipeline: Any) -> None:
-        from tensor_contracts.backends.tensorflow.pipelines import beneath_batches, first_row
+        from tensor_contracts.backends.tensorflow import pipelines
 
+        self._is_miscount = pipelines.is_miscount
         self.form = self.form or declared_by(pipeline)
         unchecked = vars(pipeline).get(UNCHECKED, pipeline)
-        beneath = beneath_batches(unchecked)
+        beneath = pipelines.beneath_batches(unchecked)
         if beneath is None:
             return self._whole_stream(pipeline, batched=False)
         kept = beneath.kept if declared_by(beneath.data) is None else beneath.data
@@ -227,7 +232,7 @@ class Passes:
             if reading.batches is not None:
                 enter(reading.batches, epoch.yielded, batch)
             if type(batch) is not Raised:
-                sample, rows = first_row(batch)
+                sample, rows = pipelines.first_row(batch)
                 epoch.rows += rows
                 if sample is not None and beneath.same_sizes:
                     drawn.add(epoch.yielded, sample)
@@ -243,7 +248,7 @@ class Passes:
         reading.total = (reading.data or reading.samples).checked if whole else None
 
     def _enough(self, samples: Any, epoch: Epoch) -> int | None:
-        """How many of the samples beneath the batches to read. A `take` may be all that ends them."""
+        """How many samples to read beneath the batches. A `take` may be all that ends them."""
         made = max(epoch.yielded - epoch.failed, 1)
         drawn = max(epoch.rows * epoch.yielded // made, epoch.yielded)
         if not epoch.ended or datasets.is_endless(samples):

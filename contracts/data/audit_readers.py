@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from tensor_contracts.data.samples import audited
 from tensor_contracts.spec.structures import Written
 
 MAX_ERRORS_IN_A_ROW = 1000
+_HANDFUL, _HANDFUL_SECONDS = 32, 0.004
 
 
 class Raised(NamedTuple):
@@ -66,6 +69,28 @@ def enter(tally: Tally, position: int, sample: Any) -> None:
         tally.add(position, sample)
 
 
+def read_into(tally: Tally, dataset: Any, indices: Sequence[int]) -> Iterator[int]:
+    """Tally the samples at `indices` a handful at a time, and give the size of each handful.
+
+    Decoding an image evicts the checks from the processor's caches, so taking turns sample by
+    sample makes them several times slower. Samples that are slow, and so may be large, go singly.
+    """
+    read, waiting = dataset.__getitem__, iter(indices)
+    while True:
+        handful, until = [], time.perf_counter() + _HANDFUL_SECONDS
+        try:
+            for index in itertools.islice(waiting, _HANDFUL):
+                handful.append((index, attempt(read, index)))
+                if time.perf_counter() > until:
+                    break
+        finally:  # on Ctrl-C too
+            for index, sample in handful:
+                enter(tally, index, sample)
+        if not handful:
+            return
+        yield len(handful)
+
+
 def guarded(stream: Iterable[Any]) -> Iterator[Any]:
     """The items of `stream`, with a `Raised` for each that fails. A generator ends at its first."""
     items, errors = attempt(iter, stream), 0
@@ -102,13 +127,12 @@ class _Guard:
 
 
 class Samples(_Guard):
-    """Gives the tally of some indices. It holds one sample at a time, since they may be large."""
+    """Gives the tally of some indices, so that no tensor has to leave a worker."""
 
     def __getitems__(self, indices: Sequence[int]) -> Tally:
-        tally, read = Tally(self._tc_form), self._tc_guarded.__getitem__
+        tally = Tally(self._tc_form)
         with auditing(self._tc_declared):
-            for index in indices:
-                enter(tally, index, attempt(read, index))
+            sum(read_into(tally, self._tc_guarded, indices))
         return tally
 
 

@@ -195,7 +195,8 @@ def cause_lines(report: Report) -> Iterator[str]:
         if len(indices) == 1:
             yield f"{counted(1, report._noun)[2:].capitalize()} {indices[0]}: {sentence}"
         else:
-            yield f"{counted(len(indices), report._noun)} ({listed(indices)}), the first: {sentence}"
+            many = counted(len(indices), report._noun)
+            yield f"{many} ({listed(indices)}), the first: {sentence}"
         if hint:
             yield f"  Hint: {hint}"
     if len(report.causes) > MAX_ROWS:

@@ -83,7 +83,8 @@ class Collate:
     def _batch(self, samples: list[Any]) -> Any:
         if not samples:
             raise ValueError("The batch is empty, so there is nothing to collate.")
-        checker, sizes = self._checker, []
+        checker = self._checker
+        sizes: list[Sizes] = []
         spared = self._declares and self._first_suffices
         if spared and (first := checker.fast(samples[0], NO_SIZES, checker.schedule)) is not None:
             sizes = [first]
@@ -108,7 +109,8 @@ class Collate:
     def _check(self, samples: list[Any]) -> list[Sizes]:
         """Hold each sample to the spec, and give the sizes that it binds."""
         checker, schedule = self._checker, self._checker.schedule
-        sizes, doubts = [], {}
+        sizes: list[Sizes] = []
+        doubts = {}
         for sample in samples:
             bound = checker.fast(sample, NO_SIZES, schedule)
             if bound is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -49,7 +49,7 @@ def locate(trail: Trail, row: int) -> tuple[int, Place]:
 
 
 @functools.lru_cache(maxsize=256)
-def kind_of(cls: type) -> Hashable:
+def kind_of(cls: Any) -> Any:
     """Values of one kind collate together, whatever their classes."""
     if issubclass(cls, (str, bytes)):
         return "text"

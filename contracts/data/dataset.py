@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tensor_contracts.backends import datasets
 from tensor_contracts.data.proxies import CheckedIterator, checked
-from tensor_contracts.data.samples import HELD, NO_SIZES, ROOT, SampleContract
+from tensor_contracts.data.samples import HELD, NO_SIZES, ROOT, PostponedContract, SampleContract
 from tensor_contracts.enforce import frames
 from tensor_contracts.enforce.errors import ContractError
 from tensor_contracts.enforce.settings import settings
-from tensor_contracts.spec import annotations
+from tensor_contracts.spec import annotations as hints
 from tensor_contracts.spec.errors import SpecError
 from tensor_contracts.spec.structures import Spec, Written, written
 
@@ -28,7 +28,7 @@ _POSITION = "_tensor_contracts_position"
 
 
 @overload
-def dataset(spec: SpecLike = None, /) -> Callable[[T], T]: ...  # type: ignore[overload-overlap]
+def dataset(spec: SpecLike = None, /) -> Callable[[T], T]: ...
 @overload
 def dataset(spec: T, /) -> T: ...
 def dataset(spec: Any = None, /) -> Any:
@@ -85,18 +85,19 @@ def _contract(form: Written | None, method: Any, yields: bool) -> SampleContract
         return found.forms["return"]
 
     # A postponed annotation may name what is defined further down.
-    return SampleContract(read if "return" in _annotations(method, yields).skipped else read())
+    postponed = "return" in _annotations(method, yields).skipped
+    return PostponedContract(read) if postponed else SampleContract(read())
 
 
-def _annotations(method: Any, yields: bool) -> annotations.Annotated:
+def _annotations(method: Any, yields: bool) -> hints.Annotated:
     method = inspect.unwrap(method)
     if not inspect.isfunction(method):
-        return annotations.NO_ANNOTATIONS
+        return hints.NO_ANNOTATIONS
     signature = inspect.signature(method)
     if yields and not inspect.isgeneratorfunction(method):
         # Its annotation is that of a generator, and is read as one.
         method = type(method)(_generator.__code__, method.__globals__)
-    return annotations.read(method, signature)
+    return hints.read(method, signature)
 
 
 def _generator() -> Iterator[None]:
@@ -125,9 +126,13 @@ def _on_function(function: Any, contract: SampleContract) -> Any:
 def _checking_item(original: Any, contract: SampleContract) -> Any:
     @functools.wraps(original)
     def __getitem__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        sample = original(self, *args, **kwargs)
+        plain = len(args) == 1 and not kwargs  # a call without stars is much cheaper
+        sample = original(self, args[0]) if plain else original(self, *args, **kwargs)
+        checker = contract.checker
+        if settings.off or checker.fast(sample, NO_SIZES, checker.schedule) is not None:
+            return sample
         try:
-            contract.at(sample, self, args[0] if args else next(iter(kwargs.values()), None))
+            contract.doubt(sample, self, (*args, *kwargs.values(), None)[0])
         except ContractError:
             frames.trim_traceback()
             raise

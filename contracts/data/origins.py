@@ -7,12 +7,14 @@ import operator
 import reprlib
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from tensor_contracts.backends import datasets
 
 
-class Origin(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Origin:
     """`label` is short, for a list of samples; `title` also names the dataset."""
 
     label: str

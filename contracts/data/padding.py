@@ -17,7 +17,7 @@ from tensor_contracts.spec.sizes import Operation, Size, names_in
 class Padding:
     """`pad` has the length of each padded name, or `None` for the longest in the batch.
 
-    `varying` has the `id` of each tensor's spec with a size that may differ between samples.
+    `varying` has the `id` of each part of the spec that has a size that may differ between samples.
     """
 
     def __init__(self, node: Node, pad: Any, ragged: Any, truncate: bool, fill: Any) -> None:
@@ -41,7 +41,7 @@ class Padding:
         self.varying = {
             id(part)
             for part in nodes.descendants(node)
-            if isinstance(part, TensorSpec) and any(self.role(axis.size) for axis in part.axes)
+            if any(self.role(axis.size) for each in _axes(part).values() for axis in each)
         }
 
     def _role(self, size: Size | None) -> str | None:

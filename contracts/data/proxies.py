@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensor_contracts.backends import datasets
-from tensor_contracts.data.samples import HELD, SampleContract
+from tensor_contracts.data.samples import HELD, NO_SIZES, SampleContract
 from tensor_contracts.enforce import frames
 from tensor_contracts.enforce.errors import ContractError
+from tensor_contracts.enforce.settings import settings
 
 
 class _Proxy:
@@ -67,9 +68,12 @@ class _Sized(_Proxy):
 
 class _Indexed(_Proxy):
     def __getitem__(self, key: Any) -> Any:
-        sample = self._tc_source[key]
+        own = self.__dict__  # __getattr__ slows every other way to these
+        sample, checker = own["_tc_source"][key], own[HELD].checker
+        if settings.off or checker.fast(sample, NO_SIZES, checker.schedule) is not None:
+            return sample
         try:
-            self._tensor_contracts_samples.at(sample, self._tc_source, key)
+            own[HELD].doubt(sample, own["_tc_source"], key)
         except ContractError:
             frames.trim_traceback()
             raise
@@ -89,7 +93,7 @@ class _Columns(_Proxy):
 
 
 class _Keyed(_Proxy):
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         return iter(self._tc_source)
 
 
@@ -109,7 +113,7 @@ class _Stepping(_Proxy):
 
 class _Joinable(_Proxy):
     def __add__(self, other: Any) -> Any:
-        return self.__class__.__add__(self, other)  # type: ignore[attr-defined]
+        return self.__class__.__add__(self, other)  # type: ignore[operator]
 
 
 class CheckedIterator(_Proxy):

@@ -34,28 +34,19 @@ audited = _Audited()
 
 
 class SampleContract:
-    """`form` may be a function that gives the spec, called when the first sample is checked."""
+    """The spec of a dataset's samples. A failure names the one at fault."""
 
-    def __init__(self, form: Written | Callable[[], Written]) -> None:
-        self._form = form
-        self._describes_batches = False
-        if not callable(form):
-            self.checker = Checker(form, sample=True)
+    _describes_batches = False
 
-    @functools.cached_property
-    def checker(self) -> Checker:
-        assert callable(self._form)
-        return Checker(self._form(), sample=True)
+    def __init__(self, form: Written) -> None:
+        self.checker = Checker(form, sample=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SampleContract, (self.checker.form,)
 
-    def at(self, sample: Any, dataset: Any, key: Any) -> None:
-        """Check `sample`, which is `dataset[key]`."""
-        checker = self.checker
-        if settings.off or checker.fast(sample, NO_SIZES, checker.schedule) is not None:
-            return
-        if isinstance(key, (slice, list, range)) or getattr(key, "ndim", 0):
+    def doubt(self, sample: Any, dataset: Any, key: Any) -> None:
+        """Check `sample`, which is `dataset[key]`, once the fast path has not passed it."""
+        if isinstance(key, (slice, list, range)) or getattr(key, "ndim", 0) > 0:
             return self._several(sample, dataset, key)
         if isinstance(key, str) and datasets.is_hugging_face(dataset.__class__):
             return None  # a column
@@ -67,8 +58,10 @@ class SampleContract:
         keys = list(keys)
         if not (isinstance(samples, list) and len(samples) == len(keys)):
             return self._unchecked(dataset, "its __getitems__ gives no list of samples")
+        checker = self.checker
         for key, sample in zip(keys, samples, strict=True):
-            self.at(sample, dataset, key)
+            if not settings.off and checker.fast(sample, NO_SIZES, checker.schedule) is None:
+                self.doubt(sample, dataset, key)
 
     def at_position(self, sample: Any, stream: Any, position: int) -> None:
         checker = self.checker
@@ -106,6 +99,17 @@ class SampleContract:
     def _unchecked(self, dataset: Any, why: str) -> None:
         if not settings.off:
             warn_unchecked(self.checker.declaration, name_of(dataset), [(why, f"the spec: {why}")])
+
+
+class PostponedContract(SampleContract):
+    """Its spec is read when the first sample is checked."""
+
+    def __init__(self, read: Callable[[], Written]) -> None:
+        self._read = read
+
+    @functools.cached_property
+    def checker(self) -> Checker:  # type: ignore[override]
+        return Checker(self._read(), sample=True)
 
 
 def _takes_any_rank(node: nodes.Node) -> bool:

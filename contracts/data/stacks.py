@@ -43,7 +43,9 @@ class Stacks:
                 self.disagreements.append(Disagreement("dtype", trail, dtypes))
         try:
             if type(node) is TensorSpec and id(node) in self.padding.varying:
-                return self._uneven(node, self.stacker.convert(column), trail, fill)
+                if not (one_type and type(column[0]) is self.stacker.tensor):
+                    column = self.stacker.convert(column)
+                return self._uneven(node, column, trail, fill)
             return self.stacker.stack(column if one_type else self.stacker.convert(column))
         except (RuntimeError, ValueError, TypeError) as error:
             if not self._agree(node, column, trail):
@@ -77,10 +79,9 @@ class Stacks:
         sizes = _sizes_by_axis(spec, len(by_axis))
         roles = list(map(self.padding.role, sizes))
         uneven = (not r and len(set(found)) > 1 for r, found in zip(roles, by_axis, strict=True))
-        # Copying into a padded batch would broadcast, and cross devices, without a word.
-        if any(uneven) or self.stacker.on_several_devices(column):
-            if not self._agree(spec, column, trail):
-                return None
+        # Copying into a padded batch would broadcast without a word.
+        if any(uneven) and not self._agree(spec, column, trail):
+            return None
         to = [
             self.length(sizes[axis], found, trail, axis) if roles[axis] == "pad" else None
             for axis, found in enumerate(by_axis)

@@ -66,7 +66,7 @@ def guard(
     return _Guard(body, hints, title).function if hints else body
 
 
-class _Guard:
+class _Guard(tracing.Sourceless):  # type: ignore[misc]
     """What the generated function knows as `_tc`."""
 
     ContractError, trim = ContractError, staticmethod(frames.trim_traceback)

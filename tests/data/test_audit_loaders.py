@@ -291,7 +291,8 @@ def test_sound_pipelines_are_ok(tf):
 def test_pipeline_with_a_false_cardinality_is_found(tf):
     claim = tf.data.experimental.assert_cardinality(5)
     report = tc.audit(rows(tf, [2] * 6).batch(2).apply(claim))
-    assert "len() is 5, but it yielded 3 batches" in report.findings[0]
+    (finding,) = report.findings
+    assert "len()" in finding and "contain 5 elements but contained only 3" in finding
 
 
 def test_endless_pipeline_needs_a_limit(tf):

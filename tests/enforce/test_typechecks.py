@@ -205,6 +205,18 @@ def test_types_hold_under_fullgraph(name):
         run(bad, torch.ones(2))
 
 
+def test_method_of_an_object_that_is_made_in_compiled_code():
+    class Scale:
+        @tc.contract(types=True)
+        def apply(self, x: Float[torch.Tensor, "b"], by: list[int], how: Literal["a"] = "a"):
+            return x * by[0]
+
+    run = modes.MODES["torch-compile"].run
+    assert run(lambda x: Scale().apply(x, [2]), torch.ones(2)).sum() == 4
+    with violation("how", "type"):
+        run(lambda x: Scale().apply(x, [2], "b"), torch.ones(2))
+
+
 def test_sizes_that_export_leaves_symbolic_are_numbers():
     @tc.contract(types=True)
     def scale(x: Float[torch.Tensor, "b"], rows: int, by: float, many: bool):

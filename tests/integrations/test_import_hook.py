@@ -1,6 +1,7 @@
 """`tc.install_import_hook`, on packages written here and on a published one."""
 
 import importlib
+import pickle
 import sys
 import textwrap
 
@@ -217,6 +218,51 @@ def test_hooked_module_compiles_whole(hooked):
         net(torch.ones(2, 4))
     with pytest.warns(tc.UncheckedWarning, match="inner.*\n.*defined inside compiled code"):
         assert torch.compile(ops.nested, fullgraph=True, backend="eager")(torch.ones(3)).sum() == 6
+
+
+def test_frameworks_take_what_the_hook_has_wrapped(hooked, tmp_path):
+    ops = hooked("""
+        import keras, tensorflow as tf, torch
+        Rows = Float[tf.Tensor, "b 2"]
+        class Flip(keras.layers.Layer):
+            def call(self, x: Rows, training: bool = False) -> Rows:
+                return -x if training else x
+        class Served(tf.Module):
+            @tf.function(input_signature=[tf.TensorSpec([None, None])])
+            def clip(self, x: Rows) -> Rows:
+                if tf.reduce_sum(x) > 0:
+                    x = x * 0
+                return x
+        class Double(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x: Float[torch.Tensor, "n"]): return x * 2
+            @staticmethod
+            def backward(ctx, grad: Float[torch.Tensor, "n"]): return grad * 2
+    """)
+    keras, tf = ops.keras, ops.tf
+    model = keras.Sequential([keras.Input((2,)), ops.Flip()])
+    assert model(tf.ones((1, 2)), training=True)[0, 0] == -1
+    tf.saved_model.save(ops.Served(), tmp_path / "saved")
+    served = tf.saved_model.load(tmp_path / "saved")
+    assert served.clip(tf.ones((1, 2)))[0, 0] == 0
+    with violation("x"):
+        served.clip(tf.ones((1, 3)))
+    x = torch.ones(1, requires_grad=True)
+    assert torch.autograd.grad(ops.Double.apply(x), x)[0] == 2
+    assert pickle.loads(pickle.dumps(ops.Flip.call)) is ops.Flip.call
+
+
+def test_function_for_a_compiler_is_left_as_written_with_a_warning(hooked):
+    with pytest.warns(tc.UncheckedWarning, match="its compiler"):
+        ops = hooked("""
+            def jit(function): return function
+            jit.__module__ = "numba.core.decorators"
+            @jit
+            def kernel(x: Vector): ...
+            @jit
+            def plain(k: int): ...
+        """)
+    assert layers(ops.kernel) == 0
 
 
 @pytest.mark.parametrize(

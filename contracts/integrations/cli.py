@@ -1,0 +1,155 @@
+"""The `tensor-contracts` command."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.metadata
+import inspect
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensor_contracts as tc
+from tensor_contracts.integrations.cli_arguments import Misuse, load, sizes_from, spec_from
+
+CLEAN, VIOLATIONS, MISUSE, INTERRUPTED = 0, 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and give its exit status."""
+    try:
+        options = _parser().parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or CLEAN)
+    try:
+        status: int = options.run(options)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:
+        # Any other status would pass for a verdict on the data or the model.
+        if not isinstance(error, (Misuse, TypeError, ValueError)):
+            traceback.print_exc()
+        elif isinstance(error, Misuse) and error.__cause__ is not None:
+            traceback.print_exception(error.__cause__)
+        print(f"tensor-contracts: error: {error}", file=sys.stderr)
+        return MISUSE
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tensor-contracts",
+        description="Check a dataset or a model against its tensor contract.",
+        epilog="Exit status: 0 clean, 1 violations or findings, 2 misuse.",
+    )
+    version = importlib.metadata.version("tensor-contracts")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    where = "pkg.mod:name or file.py:name, of"
+
+    audit = commands.add_parser("audit", help="read a whole dataset and report every bad sample")
+    audit.add_argument("target", help=f"{where} a dataset, a loader or what makes one")
+    audit.add_argument("--spec", help="a spec, a tuple or dict of them, or pkg.mod:name of one")
+    audit.add_argument("--workers", type=int, default=0, metavar="N", help="DataLoader workers")
+    audit.add_argument("--limit", type=int, metavar="N", help="stop after N samples or batches")
+    audit.add_argument("--json", action="store_true", help="print the report as JSON")
+    audit.set_defaults(run=_audit)
+
+    verify = commands.add_parser("verify", help="run a model on inputs made from its contract")
+    verify.add_argument("target", help=f"{where} a function, a model or what makes one")
+    verify.add_argument(
+        "--sizes", nargs="+", action="extend", default=[], metavar="NAME=SIZE", help="fix sizes"
+    )
+    verify.add_argument("--backend", help="numpy, torch, tensorflow or jax")
+    verify.add_argument("--independent", metavar="NAME", help="the axis whose samples must not mix")
+    verify.set_defaults(run=_verify)
+    return parser
+
+
+def _audit(options: argparse.Namespace) -> int:
+    from tensor_contracts.backends.datasets import ranks
+    from tensor_contracts.data.audit_report import as_data
+
+    with _printing_to_stderr() if options.json else contextlib.nullcontext():
+        spec = None if options.spec is None else spec_from(options.spec)
+        source = load(options.target)
+        with _joined_ranks():
+            if callable(source) and (inspect.isclass(source) or not _holds_samples(source)):
+                source = _made_by(source, options.target)
+            report = tc.audit(source, spec, workers=options.workers, limit=options.limit)
+            rank = ranks()[0]
+    if rank == 0:
+        print(json.dumps(as_data(report), indent=2) if options.json else report, flush=True)
+    # torchrun ends every rank once one fails, which could be before the first has printed.
+    return CLEAN if report.ok or rank else VIOLATIONS
+
+
+def _holds_samples(source: Any) -> bool:
+    return any(hasattr(source.__class__, name) for name in ("__getitem__", "__iter__"))
+
+
+def _verify(options: argparse.Namespace) -> int:
+    from tensor_contracts.training.verify_target import contract_on
+
+    sizes, target = sizes_from(options.sizes), load(options.target)
+    is_factory = inspect.isfunction(target) and contract_on(target) is None
+    if inspect.isclass(target) or (is_factory and not _needs(target)):
+        target = _made_by(target, options.target)
+    try:
+        print(
+            tc.verify(target, sizes=sizes, backend=options.backend, independent=options.independent)
+        )
+    except tc.ContractError as error:
+        print(error)
+        return VIOLATIONS
+    return CLEAN
+
+
+def _needs(factory: Any) -> str:
+    """What a call with no arguments lacks."""
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        return str(error)
+    except ValueError:  # it has no signature to tell by
+        pass
+    return ""
+
+
+def _made_by(factory: Any, path: str) -> Any:
+    if missing := _needs(factory):
+        raise Misuse(f"{path} is {missing}. Name an instance, or a function that makes one.")
+    try:
+        return factory()
+    except Exception as error:
+        raise Misuse(f"calling {path} raised {type(error).__name__}: {error}") from error
+
+
+def _joined_ranks() -> contextlib.AbstractContextManager[None]:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return contextlib.nullcontext()
+    from tensor_contracts.backends.torch.loaders import process_group
+
+    return process_group()
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Whatever the user's code prints, in workers and C libraries too, stays out of the JSON."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
