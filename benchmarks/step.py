@@ -46,10 +46,14 @@ def declare(model: nn.Module) -> None:
         )(module)
 
 
-def trainer(with_contracts: bool) -> Callable[[], None]:
+def transformer() -> nn.Module:
     torch.manual_seed(0)
     blocks = (Block() for _ in range(DEPTH))
-    model = nn.Sequential(nn.Embedding(WORDS, WIDTH), *blocks, nn.Linear(WIDTH, WORDS))
+    return nn.Sequential(nn.Embedding(WORDS, WIDTH), *blocks, nn.Linear(WIDTH, WORDS))
+
+
+def trainer(with_contracts: bool) -> Callable[[], None]:
+    model = transformer()
     if with_contracts:
         declare(model)
     tokens = torch.randint(WORDS, (BATCH, LENGTH))

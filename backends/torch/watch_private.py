@@ -1,4 +1,4 @@
-"""The undocumented PyTorch that `watch` rests on. `tests/training/test_watch_private.py` pins it."""
+"""The undocumented PyTorch that `watch` rests on."""
 
 from __future__ import annotations
 

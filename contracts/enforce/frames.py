@@ -25,7 +25,10 @@ def _user_frame() -> tuple[FrameType, int]:
 
 
 def location(filename: str, line: int) -> str:
-    return f"{os.path.basename(filename)}:{line}"
+    # A notebook's cell is compiled under the name of a temporary file, which tells nobody anything.
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(filename)
+    return f"{cell[1] if cell else os.path.basename(filename)}:{line}"
 
 
 def caller() -> str:
