@@ -28,7 +28,10 @@ def errors(cell):
 
 def kinds_of_output(notebook):
     return [
-        {(one.output_type, one.get("ename"), *one.get("data", ())) for one in cell.get("outputs", ())}
+        {
+            (one.output_type, one.get("ename"), *one.get("data", ()))
+            for one in cell.get("outputs", ())
+        }
         for cell in notebook.cells
     ]
 

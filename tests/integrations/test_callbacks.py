@@ -73,7 +73,10 @@ def assert_unwatched(module):
 @pytest.mark.parametrize("kind", [Module, Manual])
 @pytest.mark.parametrize("whole", [False, True])
 def test_lightning_traces_a_nan_to_its_layer(kind, whole):
-    for function, says in ((networks.log_of_negative, "forward"), (networks.root_of_zero, "backward")):
+    for function, says in (
+        (networks.log_of_negative, "forward"),
+        (networks.root_of_zero, "backward"),
+    ):
         module = kind(function, whole)
         with violation("net.body.middle", "value", [says, "at step 1"]):
             trainer(Watch()).fit(module, loader())
@@ -92,7 +95,9 @@ def test_lightning_trains_as_without_it_and_saves(options, tmp_path):
     assert watched.losses == plain.losses
     assert_unwatched(watched)
     fitted.save_checkpoint(tmp_path / "last.ckpt")
-    assert Module.load_from_checkpoint(tmp_path / "last.ckpt").net.last.bias.equal(plain.net.last.bias)
+    assert Module.load_from_checkpoint(tmp_path / "last.ckpt").net.last.bias.equal(
+        plain.net.last.bias
+    )
     assert type(pickle.loads(pickle.dumps(callback))) is Watch
 
 

@@ -82,7 +82,9 @@ def survivable():
     with violation("value", "shape", [f"on rank {rank}", "float32[8 4]"]):
         tc.check(weight, "float32[4 4]")
     rows = distribute_tensor(torch.ones(6, 4), weight.device_mesh, [Shard(0)])
-    assert tc.contract("float[6 d]", returns="float[6 d] in [0, 1]")(lambda x: x / 2)(rows).shape == (6, 4)
+    assert tc.contract("float[6 d]", returns="float[6 d] in [0, 1]")(lambda x: x / 2)(
+        rows
+    ).shape == (6, 4)
     print(f"rank {rank} passed", flush=True)
 
 
