@@ -74,7 +74,7 @@ class Stage:
         """Wait for the work behind `result`, so that its errors come now."""
 
     def traced(self, call: Any, inputs: Any, unknown: dict[int, set[int]]) -> Any:
-        """`call` on `(args, kwargs)`, as a graph that lacks the size of some axes, by tensor `id`."""
+        """`call` on `(args, kwargs)`, as a graph that lacks some sizes, listed by tensor `id`."""
         raise NotImplementedError
 
 

@@ -69,7 +69,7 @@ def named_inputs(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def keeps_the_batch(output: Sequence[int], inputs: Iterable[Sequence[int]]) -> bool:
-    """The cheap test: whether the output's first axis is plainly made of an input's leading ones."""
+    """The cheap test: whether the output's first axis is made of an input's leading ones."""
     rows = output[0]
     for shape in inputs:
         products = list(itertools.accumulate(shape, operator.mul))

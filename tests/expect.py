@@ -19,7 +19,7 @@ def words(text):
 
 @contextlib.contextmanager
 def violation(path, kind=None, says=()):
-    """The block breaks a contract at `path`: by a `ContractError`, or inside a running graph."""
+    """The block breaks a contract at `path` (anywhere, if empty), eagerly or in a graph."""
     with pytest.raises(Exception, match="Contract.violated") as caught:
         yield caught
     error = caught.value
@@ -27,7 +27,7 @@ def violation(path, kind=None, says=()):
         assert words(phrase) in words(str(error))
     if isinstance(error, tc.ContractError) and error.violations:
         found = [(one.path, one.kind) for one in error.violations]
-        assert any(path == at and kind in (None, of) for at, of in found), found
+        assert any(path in (at, "") and kind in (None, of) for at, of in found), found
 
 
 def python(program, *args, check=True, cwd=None, **environment):

@@ -15,16 +15,8 @@ MAY_IMPORT = {
     "enforce": {"enforce", "spec", "backends"},
     "data": {"data", "enforce", "spec", "backends"},
     "training": {"training", "enforce", "spec", "backends"},
-    "integrations": {
-        "integrations",
-        "data",
-        "training",
-        "enforce",
-        "spec",
-        "backends",
-        *FRAMEWORKS,
-    },
 }
+MAY_IMPORT["integrations"] = {"the public names", "integrations", *MAY_IMPORT, *FRAMEWORKS}
 
 
 def imported_by(source):
@@ -56,11 +48,11 @@ def test_declaring_a_contract_imports_no_framework_and_checking_numpy_only_that(
         import sys
         heavy = {"numpy", "torch", "tensorflow", "keras", "jax", "jaxtyping", "beartype", "tqdm"}
         import tensor_contracts as tc
-        for name in tc.__all__:
-            getattr(tc, name)
         f = tc.contract("torch.float32[b] | np.float64[b] finite")(lambda x: x)
         assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
         import numpy as np
         f(f(np.ones(2)))
         assert heavy & sys.modules.keys() == {"numpy"}
+        from tensor_contracts import *
+        assert heavy & sys.modules.keys() == {"numpy", "tqdm"}
     """)

@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from tensor_contracts.backends import symptoms
 from tensor_contracts.backends.findings import NonFinite
-from tensor_contracts.backends.keras import watch_layers
 from tensor_contracts.backends.keras.watch_layers import Layers
 
 _MAX_SAMPLES = 8
@@ -51,7 +50,7 @@ def floating(value: Any) -> list[Any]:
 
 
 def peak_of(tensor: Any) -> Any:
-    """A float32 that is finite unless `tensor` holds a NaN or +inf. A GPU's maximum can drop NaN."""
+    """A float32, finite unless `tensor` holds a NaN or +inf. A GPU's maximum can drop NaN."""
     return tf.where(tf.reduce_all(tensor < np.inf), 0.0, np.nan)
 
 
@@ -106,15 +105,14 @@ class Search:
             if value := worst(tf.convert_to_tensor(weight.value)):
                 return NonFinite(layer, "weight", value, "output", name)
         # A -inf that the next layer turns into NaN was no mask.
-        given = [one for one in floating((visit.args, visit.kwargs)) if worst(one)]
-        for maker in visits:
-            if any(one is made for one in given for made in floating(maker.output)):
-                if maker is not visit and maker.layer is not visit.layer:
-                    return self._blame(maker, visits[: visits.index(maker)])
+        if worst((visit.args, visit.kwargs)):
+            for maker in reversed([one for one in visits if one.order < visit.order]):
+                if worst(maker.output) == "-inf" and not worst((maker.args, maker.kwargs)):
+                    return self._blame(maker, visits)
         return NonFinite(layer, "forward", worst(visit.output) or "NaN", "output")
 
     def in_the_gradients(self, calls: Sequence[Call], bad: Sequence[Any], last: bool) -> NonFinite:
-        """`bad` are the variables whose gradients are spoiled, `last` if the model's last is one."""
+        """`bad` are the variables with spoiled gradients, `last` if the model's last is one."""
         for call in reversed(calls):
             found = self._in_the_backward(call)
             if found is not None:
@@ -143,14 +141,10 @@ class Search:
             if not used or worst([gradient for _, gradient in used]):
                 continue
             # This layer's share alone: its input's whole gradient sums those of other layers too.
-            weights = [one.value for one in watch_layers.own_weights(visit.layer) if one.trainable]
+            weights = [one.value for one in visit.layer.trainable_weights]
             sources = [*floating((visit.args, visit.kwargs)), *weights]
             outputs, incoming = map(list, zip(*used, strict=True))
             if sources and (value := worst(tape.gradient(outputs, sources, incoming))):
                 layer = self._layers.describe(visit.layer, visit.args, visit.kwargs)
                 return NonFinite(layer, "backward", value, "gradient")
-        # The model's own code, between its layers.
-        if worst(tape.gradient(ends, [one.value for one in call.layer.trainable_weights], seeds)):
-            layer = self._layers.describe(call.layer, call.args, call.kwargs)
-            return NonFinite(layer, "backward", "NaN or inf", "gradient")
         return None

@@ -39,7 +39,7 @@ class StepFunctions:
         self._wrapped = {}
 
     def exporting(self) -> bool:
-        """Whether the model is being traced to be saved, which must give what it gives unwatched."""
+        """Whether the model is traced to be saved, which must give what it gives unwatched."""
         if self.running or tf.executing_eagerly():
             return False
         modules = (

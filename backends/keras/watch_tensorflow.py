@@ -241,7 +241,7 @@ class TensorFlowProbe(KerasProbe):
     def _enforce(
         self, calls: list[Call], variables: Sequence[Any] = (), totals: Sequence[Any] = ()
     ) -> Any:
-        """Put the test into the graph. Gives what the update must wait for, or under XLA its condition."""
+        """Put the test in the graph. Gives what the update waits for; under XLA, its condition."""
         numbers = [*(peak for call in calls for peak in call.peaks), *totals]
         if not numbers:
             return None

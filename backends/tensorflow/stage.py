@@ -46,7 +46,7 @@ class TensorFlow(Stage):
             for name in {"_seed", "_rng"} & set(getattr(context, "__dict__", ())):
                 stack.callback(setattr, context, name, getattr(context, name))
             if hasattr(context, "_rng"):
-                # Other seeds than the user's next: a kernel is cached by seed, and counts its draws.
+                # Not the user's next seeds: a kernel is cached by seed, and counts its draws.
                 context._rng = random.Random()
             yield
 

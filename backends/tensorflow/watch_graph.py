@@ -1,4 +1,4 @@
-"""Reading a traced graph: which layer made an operation, and which reshape gave an output its rows."""
+"""Reading a traced graph: the layer behind an operation, and the reshape behind an output."""
 
 from __future__ import annotations
 

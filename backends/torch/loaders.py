@@ -18,7 +18,8 @@ class _Stream(IterableDataset[Any]):
         self.__dict__["_tc_items"] = items
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._tc_items)
+        items: Iterable[Any] = self._tc_items
+        return iter(items)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_tc_")):

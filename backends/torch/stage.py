@@ -54,7 +54,8 @@ class Torch(Stage):
         if device is not None:
             accelerator = torch.accelerator.current_accelerator() if device.kind == "gpu" else None
             kind = device.kind if device.kind != "gpu" else getattr(accelerator, "type", "cuda")
-            where = torch.device(kind, None if kind in ("cpu", "meta") else device.number)
+            numbered = kind not in ("cpu", "meta") and device.number is not None
+            where = torch.device(kind, device.number) if numbered else torch.device(kind)
         return torch.tensor(array, dtype=getattr(torch, dtype), device=where)
 
     def beneath(self, target: Any) -> Any:
@@ -105,7 +106,8 @@ class Torch(Stage):
     def twin(self, holder: Any) -> Any:
         # An uninitialised buffer cannot be deep-copied.
         lazy = [b for b in holder.buffers() if isinstance(b, nn.UninitializedBuffer)]
-        fresh = {id(b): nn.UninitializedBuffer(device=b.device, dtype=b.dtype) for b in lazy}
+        make: Any = nn.UninitializedBuffer  # whose stub lacks these keywords
+        fresh = {id(b): make(device=b.device, dtype=b.dtype) for b in lazy}
         return copy.deepcopy(holder, fresh)
 
     @contextlib.contextmanager

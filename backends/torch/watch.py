@@ -194,7 +194,8 @@ class TorchProbe:
                         functools.partial(self._arrived, weakref.ref(call), position)
                     )
                     expects_backward = True
-        if self.optimizers.given and (expects_backward or self.layers.model.training) or expects_backward and not all(peak.is_cpu for peak in call.peaks):
+        expects_update = self.optimizers.given and (expects_backward or self.layers.model.training)
+        if expects_update or (expects_backward and not all(peak.is_cpu for peak in call.peaks)):
             self._pending.append(call)
         else:
             self._judge([call], ())

@@ -48,6 +48,7 @@ class Layers:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.modules: dict[int, tuple[str, nn.Module]] = {}
+        self._tables: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
         self.refresh()
 
     def refresh(self) -> None:

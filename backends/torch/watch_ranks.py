@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -28,10 +29,8 @@ def confess(occasion: str, text: str) -> None:
     """Tell the other ranks that the fault is this rank's."""
     rank = distributed_rank()
     if rank is not None:
-        try:
+        with contextlib.suppress(RuntimeError, Unchecked):  # the store's host has gone
             watch_private.job_store().set(_PREFIX + occasion, f"rank {rank}, {text}")
-        except (RuntimeError, Unchecked):  # the store's host has gone
-            pass
 
 
 def confession(occasion: str) -> str | None:

@@ -86,7 +86,7 @@ def _copied(value: Any, strange: list[Any]) -> Any:
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
     if type(value) is dict:
         return {key: _copied(part, strange) for key, part in value.items()}
-    if isinstance(value, _INERT) or isinstance(value, nn.Module):
+    if isinstance(value, (*_INERT, nn.Module)):
         return value
     strange.append(value)
     try:
@@ -160,7 +160,7 @@ def replay(
 
     With `alone`, a collective raises `NeedsOtherRanks`.
     """
-    own = contextlib.nullcontext([]) if layers.sharded else _stand_ins(call.module)
+    own: Any = contextlib.nullcontext([]) if layers.sharded else _stand_ins(call.module)
     with _as_it_was(call), own as leaves:
         args, kwargs = _copied((call.args, call.kwargs), [])
         trace = Trace(

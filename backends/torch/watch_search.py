@@ -66,7 +66,7 @@ def explain_error(error: Exception, call: Call, layers: Layers) -> Failure | Non
 def explain_later_error(
     error: BaseException, module: nn.Module, devices: set[torch.device], layers: Layers
 ) -> Failure | None:
-    """For a clash of devices after `module` has returned, the tensor that it may have caused it by."""
+    """For a clash of devices after `module` has returned, the tensor that may be behind it."""
     strays = layers.left_behind(module, devices) if symptoms.is_about_devices(error) else []
     if not strays:
         return None
@@ -111,7 +111,8 @@ class Search:
         parameters: Sequence[Any],
     ) -> None:
         self._layers, self._calls, self._parameters = layers, calls, parameters
-        self._spoiled, self._level = spoiled or (None, level_of(parameters[-1].grad))
+        self._spoiled = spoiled[0] if spoiled else None
+        self._level = spoiled[1] if spoiled else level_of(parameters[-1].grad)
 
     def run(self, occasion: str, together: bool) -> NonFinite:
         """`together` allows a replay in step with the other ranks, which spoils the gradients."""

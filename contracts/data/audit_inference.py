@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,7 @@ def _commonest(examples: list[Example], key: Callable[[Any], Any]) -> tuple[Any,
     return max(groups.items(), key=lambda pair: _weight(pair[1]))
 
 
-def _family(value: Any) -> Hashable:
+def _family(value: Any) -> str | type:
     if isinstance(value, (Hollow, int, float, complex)):
         return "tensor"
     if isinstance(value, (dict, types.SimpleNamespace)):

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensor_contracts.data.audit_causes import words_of
@@ -159,7 +160,8 @@ class Stream(_Guard):
             yield from guarded(self._tc_guarded)
 
 
-class Collator(NamedTuple):
+@dataclass(frozen=True)
+class Collator:
     """Audits the samples of a batch, and then tries the user's collate function on them."""
 
     collate: Callable[[Any], Any]

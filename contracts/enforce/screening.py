@@ -19,7 +19,7 @@ class Doubt(Exception):
 
 
 class Site:
-    """One value clause on one tensor. It keeps its last test, which the next call seldom changes."""
+    """One value clause on one tensor. It keeps its last test, which a call seldom changes."""
 
     def __init__(self, clause: Clause, facts: Facts) -> None:
         self.clause, self.backend = clause, facts.backend

@@ -7,6 +7,7 @@ import inspect
 import sys
 import types
 import typing
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -41,6 +42,10 @@ except ImportError as error:
     ) from error
 
 _MAX_TEXT = 80
+
+# For each guard, beartype's checks of the arguments and of the result. Dynamo traces them only if
+# it has a path to them, which it may lack for the guard itself.
+_stubs: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 
 
 class _Misfit(Exception):
@@ -77,11 +82,15 @@ class _Guard(tracing.Sourceless):  # type: ignore[misc]
         self._configuration = _configuration()
         self._hints = {name: hint for name, hint in hints.items() if self._is_usable(name, hint)}
         slots = tuple(self._parameters.slots.values())
-        self.arguments = self._stub(
-            source.Shape(slots, "function").header(),
-            {name: name for name in self._hints if name != "return"},
+        self._key = f"guard{id(self)}"
+        _stubs[self._key] = (
+            self._stub(
+                source.Shape(slots, "function").header(),
+                {name: name for name in self._hints if name != "return"},
+            ),
+            self._stub("def contracted(result):", {"result": "return"}),
         )
-        self.result = self._stub("def contracted(result):", {"result": "return"})
+        weakref.finalize(self, _stubs.pop, self._key)
         form = "coroutine" if inspect.iscoroutinefunction(body) else "function"
         shape = source.Shape(slots if self._parameters.exact else source.PASS_THROUGH, form)
         self.function = self._generated(shape)
@@ -170,7 +179,7 @@ class _Guard(tracing.Sourceless):  # type: ignore[misc]
     def check_arguments(self, /, *args: Any, **kwargs: Any) -> None:
         try:
             if not settings.off:
-                self.arguments(*args, **kwargs)
+                _stubs[self._key][0](*args, **kwargs)
             return
         except _Misfit as misfit:
             name, got = misfit.args
@@ -186,7 +195,7 @@ class _Guard(tracing.Sourceless):  # type: ignore[misc]
     def check_result(self, result: Any) -> None:
         try:
             if not settings.off:
-                self.result(result)
+                _stubs[self._key][1](result)
             return
         except _Misfit as misfit:
             name, got = misfit.args

@@ -37,7 +37,7 @@ class Watch(keras.callbacks.Callback):  # type: ignore[misc]
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         caller = next((frame for frame in frames if frame.f_code.co_name in _LOOPS), None)
         if isinstance(opened.probe, KerasProbe) and caller is not None:
-            # Keras tells no callback of an exception, so the probe looks whether the loop still runs.
+            # Keras tells no callback of an exception, so the probe looks if the loop still runs.
             opened.probe.is_abandoned = _Finished(caller)
 
     def _end(self, loop: str) -> None:

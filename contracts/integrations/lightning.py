@@ -24,7 +24,7 @@ __all__ = ["Watch"]
 
 
 class Watch(Callback):
-    """Watches the module during `fit`, `validate`, `test` or `predict`. The options are `tc.watch`'s."""
+    """Watches the module during `fit`, `validate`, `test` or `predict`, as `tc.watch` does."""
 
     def __init__(self, *, finite: bool = True, batch: bool = True, devices: bool = True) -> None:
         self._checks = {"finite": finite, "batch": batch, "devices": devices}

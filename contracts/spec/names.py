@@ -62,7 +62,7 @@ def validate(
     """
     uses = [use for use in uses if not isinstance(use.what, (int, float))]
     _check_names(uses, given)
-    reads = {}
+    reads: dict[Read, None] = {}
     for use in uses:
         if isinstance(use.what, NamedDevice) and use.what.kind in parameters:
             problem = f"{use.what.kind} names both a device and an argument. Rename the argument."

@@ -72,7 +72,7 @@ class _Parser(ExpressionParser):
 
     def _dtypes(self) -> tuple[DTypes | None, str | None]:
         names: frozenset[str] = frozenset()
-        like = []
+        like: list[Read] = []
         framework, any_dtype = None, False
         while True:
             at = self.index

@@ -43,7 +43,7 @@ def verify(
     backend: str | None = None,
     independent: str | None = None,
 ) -> Verified:
-    """Run `target` on small inputs that satisfy its contract, and raise `ContractError` if it fails.
+    """Run `target` on small inputs that satisfy its contract. A failure is a `ContractError`.
 
     Each name gets a size of its own, and then each is 1 in turn; `sizes` fixes some. With
     `independent="b"`, one sample's output must not depend on the others. Weights, statistics,

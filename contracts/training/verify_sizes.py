@@ -180,7 +180,7 @@ class Names:
         return self.nearest(wishes, set(pinned))
 
     def nearest(self, wishes: Sizes, pinned: set[str]) -> Sizes | None:
-        """The sizes near `wishes` that meet every condition, different from each other if any are."""
+        """The sizes near `wishes` that meet every condition, all different if they can be."""
         sizes = {name: wishes[name] for name in self.all} | wishes
         groups: list[tuple[list[str], list[Size]]] = []
         for condition in self._conditions:

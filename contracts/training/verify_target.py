@@ -113,7 +113,8 @@ class Target:
 
     def spelled(self, made: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The call as one would write it. Keras takes only tensors by position."""
-        given, args, kwargs = {**self.fixed, **made}, [], {}
+        args: list[Any] = []
+        given, kwargs = {**self.fixed, **made}, {}
         slots = [slot for slot in self.parameters.slots.values() if slot.name not in self._own]
         filled = [
             s.position

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from types import TracebackType
 from typing import Any
 
@@ -43,7 +42,7 @@ class Watch:
         self._optimizers = list(optimizer) if several else [] if optimizer is None else [optimizer]
         self._model, self._checks = model, checks
         self._make_probe = _probe_for(model)
-        self._warned: set[Hashable] = set()
+        self._warned: set[object] = set()
         self.probe: Probe | None = None
 
     def __enter__(self) -> Watch:

@@ -98,7 +98,8 @@ def test_mirrored_strategy_on_two_devices():
     done = python("""
         import tensorflow as tf, tensor_contracts as tc
         cpu, = tf.config.list_physical_devices("CPU")
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         loss = tc.contract("[b 4]", "[b 4]")(lambda pred, target: tf.reduce_sum(pred - target))
         @tf.function(input_signature=[tf.TensorSpec([None, 4])] * 2)

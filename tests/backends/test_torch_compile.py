@@ -68,7 +68,8 @@ def test_failed_value_does_not_abort_a_threaded_kernel():
     done = python(
         """
         import torch, tensor_contracts as tc
-        f = torch.compile(tc.contract("[n] finite", returns="[n] finite")(lambda x: x.exp() + x.sum()))
+        declare = tc.contract("[n] finite", returns="[n] finite")
+        f = torch.compile(declare(lambda x: x.exp() + x.sum()))
         try:
             f(torch.full((1_000_000,), torch.nan))
         except RuntimeError as error:

@@ -56,7 +56,8 @@ class Option(NamedTuple):
 
     def __str__(self):
         within = " or ".join(f"{a}{low}, {high}{b}" for a, low, high, b in self.intervals)
-        return f"{self.dtype}[{', '.join(self.axes)}]{' finite' * self.finite}{' in ' * bool(within)}{within}"
+        clauses = " finite" * self.finite + " in " * bool(within) + within
+        return f"{self.dtype}[{', '.join(self.axes)}]{clauses}"
 
 
 @st.composite

@@ -104,7 +104,7 @@ def test_lightning_trains_as_without_it_and_saves(options, tmp_path):
 def test_lightning_counts_steps_on_from_a_checkpoint(tmp_path):
     (first := trainer(max_epochs=1)).fit(Module(), loader())
     first.save_checkpoint(tmp_path / "last.ckpt")
-    with violation("", "value", "at step 5"):
+    with violation("net.first", "value", "at step 5"):
         trainer(Watch()).fit(Module(), loader(spoiled=5), ckpt_path=tmp_path / "last.ckpt")
 
 
@@ -114,7 +114,7 @@ def test_lightning_loops_that_do_not_train(loop):
     run(module, loader())
     with violation("net.first", "shape"):
         run(module, DataLoader(torch.ones(8, 5), batch_size=4))
-    with violation("", "value", "NaN"):
+    with violation("net.first", "value", "NaN"):
         run(module, loader(spoiled=5))
     assert_unwatched(module)
 
@@ -142,6 +142,6 @@ def test_keras_callback_trains_as_without_it_and_can_be_used_again(tmp_path):
     assert keras_networks.fit(model, callbacks=[callback, saving], **options) == expected
     data[0][5, 0] = np.nan
     for loop, given in ((model.evaluate, data), (model.predict, data[:1])):
-        with violation("", "value", "NaN"):
+        with violation("Functional", "value", "NaN"):
             loop(*given, callbacks=[callback], verbose=0)
     assert np.isnan(model.predict(data[0], verbose=0)).any()

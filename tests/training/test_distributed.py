@@ -89,7 +89,8 @@ def test_watch_under_mirrored_strategy(request):
     assert type(caught.value) is tc.ContractError
     assert all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights)
     for function, says in ((log_of_negative, "forward"), (root_of_zero, "backward")):
-        with violation("middle", "value", [says, "on replica"]), tc.watch(model := mirrored(function)):
+        model = mirrored(function)
+        with violation("middle", "value", [says, "on replica"]), tc.watch(model):
             fit(model)
     print("passed")
     """

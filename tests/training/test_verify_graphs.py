@@ -145,7 +145,8 @@ def test_keras_on_other_backends(backend):
     program = """
         import keras, tensor_contracts as tc
         layers = keras.layers
-        model = keras.Sequential([layers.Conv2D(2, 3), layers.BatchNormalization(), layers.MaxPool2D()])
+        stack = [layers.Conv2D(2, 3), layers.BatchNormalization(), layers.MaxPool2D()]
+        model = keras.Sequential(stack)
         tc.contract("float[b h w 3]", returns="float[b _ _ 2]")(model)
         print(tc.verify(model, independent="b").backend, model.built)
         model.build((None, None, None, 3))

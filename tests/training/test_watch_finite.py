@@ -138,7 +138,8 @@ def test_an_error_that_the_nan_caused_is_traced_too():
     with violation("body.middle", "value") as caught, tc.watch(model, sgd(model)):
         F.binary_cross_entropy(model(torch.randn(2, 4)).sigmoid(), torch.ones(2, 3))
     assert "between 0 and 1" in str(caught.value.__cause__)
-    whole = nn.Sequential(model, Apply(lambda x: torch.distributions.Categorical(logits=x)))
+    policy = Apply(lambda x: torch.distributions.Categorical(logits=x, validate_args=True))
+    whole = nn.Sequential(model, policy)
     with violation("0.body.middle", "value"), tc.watch(whole):
         whole(torch.randn(2, 4))
 

@@ -34,8 +34,8 @@ def options(request):
 
 
 @contextlib.contextmanager
-def refused(model, path, kind=None, says=(), optimizer=None):
-    with violation(path, kind, says) as caught, tc.watch(model, optimizer):
+def refused(model, path, kind=None, says=()):
+    with violation(path, kind, says) as caught, tc.watch(model):
         yield
     assert type(caught.value) is tc.ContractError and caught.value.violations
 
@@ -185,9 +185,10 @@ def test_what_a_users_graph_cannot_check_is_told():
 
 
 def test_channels_first_gets_the_transpose(options):
-    model = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(3, 8), layers.Flatten()])
+    stem = layers.Conv2D(3, 8, name="stem")
+    model = keras.Sequential([keras.Input((8, 8, 3)), stem, layers.Flatten()])
     model.compile("sgd", "mse", **options)
-    with refused(model, "Sequential", "shape", "keras.ops.transpose(inputs, (0, 2, 3, 1))"):
+    with refused(model, "stem", "shape", "keras.ops.transpose(inputs, (0, 2, 3, 1))"):
         fit(model, np.zeros((4, 3, 8, 8), "f"))
 
 
@@ -244,7 +245,7 @@ def test_heads_folded_into_the_batch_and_back_are_fine():
 def test_optimizers():
     model, other = around(), around()
     other.optimizer.build(other.trainable_weights)
-    with refused(model, "Functional", "structure", "not the model's", other.optimizer):
+    with violation("Functional", "structure", "not the model's"), tc.watch(model, other.optimizer):
         pass
     model = Inline(ops.stop_gradient)
     model.compile("sgd", "mse")
@@ -275,6 +276,9 @@ def test_nothing_is_left_and_the_model_saves(spoiled, tmp_path):
     model = keras.Sequential([keras.Input((4,)), layers.Dense(3)])
     model.compile("adam", "mse")
     fit(model)
+    # Keras itself leaves marks when it saves and exports.
+    model.save(tmp_path / "before.keras")
+    model.export(tmp_path / "before", verbose=False)
     before = classes(), [sorted(vars(one)) for one in (model, *model.layers, model.optimizer)]
     with contextlib.suppress(tc.ContractError), tc.watch(model):
         model.save(tmp_path / "during.keras")
