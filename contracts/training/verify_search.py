@@ -103,7 +103,8 @@ class Search:
         numbers = [n for n in dict.fromkeys(said) if least <= n <= _MAX_GUESS and n not in others]
         names = [name for name in self.names.all if name not in fixed and sizes[name] in said]
         # The last axis is the likeliest to meet a weight, and an image's sides are the least so.
-        names = sorted(names[::-1], key=lambda name: name in self.names.sides)
+        names.reverse()
+        names.sort(key=lambda name: name in self.names.sides)
         return iter([{name: number} for name in names for number in numbers][:_MAX_GUESSES])
 
     def _giving_up(self) -> Exception:

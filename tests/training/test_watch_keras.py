@@ -312,8 +312,8 @@ ON_ANOTHER_BACKEND = """
         for function, says in ((log_of_negative, "forward"), (root_of_zero, "backward")):
             with violation("middle", "value", says), tc.watch(spoiled := around(function)):
                 fit(spoiled)
-        with violation("Classifier", "shape", "fc1 should then have 96"), tc.watch(model):
-            model(np.zeros((2, 4, 4, 3), "f"))
+        with violation("Classifier", "shape", "fc1 should then have 72"), tc.watch(model):
+            model(np.zeros((2, 4, 3, 3), "f"))
     with violation("conv1", "shape", "channels first, not last"), tc.watch(model):
         model(np.zeros((2, 3, 2, 2), "f"))
     with tc.watch(model := around()):

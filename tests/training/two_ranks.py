@@ -31,7 +31,7 @@ def fsdp(model):
 def made(function=torch.tanh):
     torch.manual_seed(0)
     model = Around(function)
-    model.first.bias.data.zero_()
+    model.first.bias.requires_grad_(False).zero_()
     return model
 
 
