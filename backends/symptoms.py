@@ -9,11 +9,12 @@ import itertools
 import linecache
 import math
 import operator
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType, TracebackType
 from typing import Any
+
+from tensor_contracts.backends.locations import location
 
 _FRAMEWORKS = ("torch", "keras", "tensorflow", "jax", "optree", "tensor_contracts", "contextlib")
 _ABOUT_TENSORS = re.compile(
@@ -107,7 +108,7 @@ def end_at_the_user(entry: TracebackType | None) -> None:
 
 def show_line(filename: str, number: int) -> str:
     source = linecache.getline(filename, number).strip()
-    return f"{os.path.basename(filename)}:{number}" + (f": {source}" if source else "")
+    return location(filename, number) + (f": {source}" if source else "")
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:

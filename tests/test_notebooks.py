@@ -15,7 +15,7 @@ COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 def executed(notebook):
     """Standard error is dropped: it has only progress bars and the frameworks' own notices."""
-    NotebookClient(notebook, timeout=600, kernel_name="python3", record_timing=False).execute()
+    NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True).execute()
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = [one for one in cell.outputs if one.get("name") != "stderr"]

@@ -8,8 +8,8 @@ from array import array
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from tensor_contracts.backends.locations import location
 from tensor_contracts.data.samples import ROOT
-from tensor_contracts.enforce import frames
 from tensor_contracts.enforce.bindings import Comparison
 from tensor_contracts.enforce.errors import ContractError, Violation
 from tensor_contracts.enforce.hints import hints_for
@@ -96,7 +96,7 @@ def complaints_of_error(error: Exception) -> list[Complaint]:
         ours = str(frame.f_globals.get("__name__")).startswith("tensor_contracts.")
         if not (ours or "site-packages" in file or file.startswith(_STANDARD_LIBRARY)):
             # The text often holds a file's name, so the user's line tells causes apart better.
-            key = (type(error).__name__, frames.location(file, line))
+            key = (type(error).__name__, location(file, line))
             sentence += f" ({key[1]})"
             break
     return [Complaint(key, Violation(ROOT, "error", "a sample", text), sentence)]

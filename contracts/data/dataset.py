@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tensor_contracts.backends import datasets
+from tensor_contracts.backends.locations import location
 from tensor_contracts.data.proxies import CheckedIterator, checked
 from tensor_contracts.data.samples import HELD, NO_SIZES, ROOT, PostponedContract, SampleContract
 from tensor_contracts.enforce import frames
@@ -185,7 +186,7 @@ def _line_of_the_user() -> str:
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package not in ("tensor_contracts", "tensorflow"):
-            return frames.location(frame.f_code.co_filename, line)
+            return location(frame.f_code.co_filename, line)
     return "an unknown line"
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import warnings
 from types import FrameType
 
+from tensor_contracts.backends.locations import location
 from tensor_contracts.backends.tracing import machinery
 
 GENERATED = "<contract of "
@@ -22,13 +22,6 @@ def _user_frame() -> tuple[FrameType, int]:
     while frame.f_back and (_is_ours(frame) or "autograph/" in frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     return frame, level
-
-
-def location(filename: str, line: int) -> str:
-    # A notebook's cell is compiled under the name of a temporary file, which tells nobody anything.
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(filename)
-    return f"{cell[1] if cell else os.path.basename(filename)}:{line}"
 
 
 def caller() -> str:

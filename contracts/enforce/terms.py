@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensor_contracts.enforce import frames
+from tensor_contracts.backends.locations import location
 from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.parameters import MANY_KEYWORDS, MANY_POSITIONS, Parameters
 from tensor_contracts.spec.annotations import Annotated
@@ -78,7 +78,7 @@ def title_of(function: Any) -> str:
     code = getattr(inner, "__code__", None)
     if code is None or code.co_filename.startswith(os.path.dirname(__file__)):
         return name
-    return f"{name} ({frames.location(code.co_filename, code.co_firstlineno)})"
+    return f"{name} ({location(code.co_filename, code.co_firstlineno)})"
 
 
 def declare(

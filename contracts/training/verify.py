@@ -152,7 +152,7 @@ class _Verification:
                 "which require could state."
             )
         else:
-            hint = f"Hint: does a squeeze() with no axis drop {name} when it is 1?"
+            hint = f"Hint: Does a squeeze() with no axis drop {name} when it is 1?"
             self._accept(trial, hint=hint * ("rank" in str(trial.error)))
 
     def _has_a_minimum(self, name: str, error: Exception) -> bool:
@@ -177,7 +177,7 @@ class _Verification:
         if built_for:
             unknown, trial = unknown - built_for, self._trace(unknown - built_for)
         shown = ", ".join(name for name in self.names.all if name in unknown)
-        hint = "Hint: in a graph x.shape holds None for an unknown size. tf.shape(x) has them all."
+        hint = "Hint: In a graph x.shape holds None for an unknown size. tf.shape(x) has them all."
         how = f", traced with {shown} unknown" if shown else ", traced"
         self._accept(trial, how, hint * ("None" in str(trial.error)))
 

@@ -63,7 +63,7 @@ def check_independence(runner: Runner, passed: Trial, name: str) -> str:
                 f"The samples along {name} are not independent: {path} for sample {index} "
                 f"{actual} when only the other samples changed.\n\n"
                 f"verify tried {passed.plan}, with dropout and batch statistics off.\n"
-                f"Hint: something mixes along {name}. Is an attention or recurrent layer missing "
+                f"Hint: Something mixes along {name}. Is an attention or recurrent layer missing "
                 "batch_first=True, or is a softmax, mean or reshape on the wrong axis?",
                 [Violation(path, "independent", f"independent along {name}", actual)],
             )

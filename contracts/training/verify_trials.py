@@ -11,6 +11,7 @@ import re
 import traceback
 from typing import Any, NamedTuple
 
+from tensor_contracts.backends.locations import location
 from tensor_contracts.backends.stage import Stage, Undo, stage_of
 from tensor_contracts.enforce import frames, reads, report
 from tensor_contracts.enforce.errors import ContractError, Violation
@@ -179,7 +180,7 @@ def words_of(error: BaseException) -> str:
     text = " ".join(message_of(error).split())
     text = text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 3] + "..."
     line = next(reversed(_lines_of_the_user(error)), None)
-    where = f" at {frames.location(*line)}" if line else ""
+    where = f" at {location(*line)}" if line else ""
     return f"{type(error).__name__}{where}: {text}"
 
 
