@@ -61,10 +61,10 @@ def main() -> None:
     )
     for name in ("jaxtyping annotations", "Annotated"):
         ratio = times[name].over(times["strings"])
-        figure = f"{duration(times[name].seconds)}, {ratio:.2f}x the same as strings"
+        figure = f"{duration(times[name].best)}, {ratio:.2f}x the same as strings"
         row(f"a call with 3 tensors, by {name}", figure, f"at most {SAME}x", ratio <= SAME)
     typed = times["types"]
-    added = typed.seconds - times["jaxtyping annotations"].seconds
+    added = typed.seconds - times["jaxtyping annotations"].best
     row(
         "the same with types=True, and 2 other hints",
         f"{duration(typed.seconds)}, {duration(added)} more",

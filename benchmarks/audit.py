@@ -72,7 +72,7 @@ def against_loading() -> None:
         timers = {name: timeit.Timer(run, timer=time.process_time) for name, run in rivals.items()}
         timings = interleaved(timers, rounds=11)
         for name in specs:
-            ratio, each = timings[name].over(timings["loop"]), timings[name].seconds / length
+            ratio, each = timings[name].over(timings["loop"]), timings[name].best / length
             figure = f"{ratio:.2f}x a plain loop, {duration(each)} a sample"
             row(f"audit, {side}x{side} JPEG, {name}", figure, "at most 1.3x", ratio <= 1.3)
 

@@ -57,9 +57,8 @@ def arguments(framework: str, *batch: int) -> list[Any]:
 
 
 def race(statement: str, rivals: dict[str, Function], **scope: Any) -> dict[str, Timing]:
-    return interleaved(
-        {name: timeit.Timer(statement, globals={**scope, "f": f}) for name, f in rivals.items()}
-    )
+    timers = {k: timeit.Timer(statement, globals={**scope, "f": f}) for k, f in rivals.items()}
+    return interleaved(timers, rounds=601, span=0.002)
 
 
 def against_asserts(
@@ -74,9 +73,7 @@ def against_asserts(
         raise SystemExit(f"{work}: a wrong batch passed")
     timings = race(statement, {"ours": ours, "by hand": by_hand}, **scope)
     ratio = timings["ours"].over(timings["by hand"])
-    row(
-        work, f"{duration(timings['ours'].seconds)}, {ratio:.2f}x the asserts", "1.5x", ratio <= 1.5
-    )
+    row(work, f"{duration(timings['ours'].best)}, {ratio:.2f}x the asserts", "1.5x", ratio <= 1.5)
 
 
 def frameworks() -> None:
@@ -154,7 +151,7 @@ def own_device() -> None:
 
     x, y, z = arguments("PyTorch", 8)
     timings = race("f(x, y, z)", {"with": model(device="self"), "without": model()}, x=x, y=y, z=z)
-    more = timings["with"].seconds - timings["without"].seconds
+    more = timings["with"].best - timings["without"].best
     row('device="self"', f"{duration(more)} more", "under 1 µs more", more < 1e-6)
 
 
@@ -164,19 +161,18 @@ def checks() -> None:
         "tc.check": "f(x, 'float32[b 4]')",
         "tc.check with a given size": "f(x, 'float32[b 4]', b=8)",
     }.items():
-        seconds = race(statement, {"ours": tc.check}, x=x)["ours"].seconds
+        seconds = race(statement, {"ours": tc.check}, x=x)["ours"].best
         row(work, duration(seconds), "under 1.5 µs", seconds < 1.5e-6)
 
 
 def each() -> None:
     function = tc.contract(tc.Each("float32[_ c]"))(lambda xs: None)
     lists = {n: [torch.ones(i % 5, 4) for i in range(n)] for n in (100, 1000, 10_000, 100_000)}
-    timings = interleaved({str(n): functools.partial(function, xs) for n, xs in lists.items()}, 11)
-    per_item = [timings[str(n)].seconds / n for n in lists]
+    timings = interleaved({str(n): functools.partial(function, xs) for n, xs in lists.items()}, 21)
+    per_item = [timings[str(n)].best / n for n in lists]
     figure = ", ".join(map(duration, per_item)) + " an item"
-    row(
-        "Each over 100, 1,000, 10,000 and 100,000", figure, "linear", per_item[-1] < 2 * per_item[0]
-    )
+    work = "Each over 100, 1,000, 10,000 and 100,000"
+    row(work, figure, "linear", per_item[-1] < 2 * per_item[0])
 
 
 def switched_off() -> None:
@@ -189,7 +185,7 @@ def switched_off() -> None:
         rivals = {"ours": contracted(*SPECS, returns=SPECS[0]), "bare": bare}
         timings = race("f(x, y, z)", rivals, x=x, y=y, z=z)
     ratio = timings["ours"].over(timings["bare"])
-    figure = f"{duration(timings['ours'].seconds)}, {ratio:.2f}x a bare wrapper"
+    figure = f"{duration(timings['ours'].best)}, {ratio:.2f}x a bare wrapper"
     row('mode="off"', figure, "1x", ratio <= 1)
 
 

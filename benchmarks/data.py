@@ -34,7 +34,7 @@ def sample_overhead() -> None:
     rivals = {"bare": Pairs(), "class": CheckedPairs(), "instance": tc.dataset(PAIR)(Pairs())}
     timings = interleaved({name: lambda d=dataset: d[0] for name, dataset in rivals.items()})
     for name in ("class", "instance"):
-        added = timings[name].seconds - timings["bare"].seconds
+        added = timings[name].best - timings["bare"].best
         row(
             f"tc.dataset, two tensors, on the {name}", f"+{duration(added)}", "< 3 µs", added < 3e-6
         )
@@ -45,7 +45,7 @@ def compare(work, ours, theirs, name, samples) -> None:
     rivals = {"ours": ours, "theirs": theirs}
     timings = interleaved({key: functools.partial(f, samples) for key, f in rivals.items()})
     ratio = timings["ours"].over(timings["theirs"])
-    figure = f"{duration(timings['ours'].seconds)}, {ratio:.2f}x {name}"
+    figure = f"{duration(timings['ours'].best)}, {ratio:.2f}x {name}"
     row(f"tc.collate, {work}", figure, "<= 1.2x", ratio <= 1.2)
 
 

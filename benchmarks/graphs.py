@@ -59,7 +59,7 @@ def tensorflow_graph() -> None:
     ratio = timings["ours"].over(timings["theirs"])
     row(
         "  running it",
-        f"{duration(timings['ours'].seconds)}, {ratio:.2f}x assert_shapes",
+        f"{duration(timings['ours'].best)}, {ratio:.2f}x assert_shapes",
         "1x",
         ratio <= 1,
     )
@@ -70,7 +70,7 @@ def tensorflow_graph() -> None:
     ratio = timings["ours"].over(timings["theirs"])
     row(
         "  tracing it",
-        f"{duration(timings['ours'].seconds)}, {ratio:.2f}x assert_shapes",
+        f"{duration(timings['ours'].best)}, {ratio:.2f}x assert_shapes",
         "1.5x",
         ratio < 1.5,
     )
@@ -87,12 +87,13 @@ def step_time(work: str, extra: int, rivals: dict[str, Callable[[], Any]]) -> No
     """`rivals` has the plain step twice, which shows the noise."""
     timings = interleaved(rivals, 201)
     ratio, noise = (timings[name].over(timings["plain"]) for name in ("ours", "again"))
-    figure = f"{extra} more ops, {ratio:.3f}x the time (noise {noise:.3f}x)"
+    step = duration(timings["plain"].best)
+    figure = f"{extra} more ops, {ratio:.3f}x {step} (noise {noise:.3f}x)"
     row(work, figure, "none, within noise", extra == 0 and ratio < 1.02 + abs(noise - 1))
 
 
 def xla() -> None:
-    x, w = tf.ones((64, 256)), tf.ones((256, 256))
+    x, w = tf.ones((512, 512)), tf.ones((512, 512))
     signature = [tf.TensorSpec([None, None])] * 2
     functions = {"plain": layer, "again": layer, "ours": checked_layer}
     compiled = {n: tf.function(f, signature, jit_compile=True) for n, f in functions.items()}
@@ -106,7 +107,7 @@ def xla() -> None:
 
 
 def torch_compile() -> None:
-    x, w = torch.ones(64, 256), torch.ones(256, 256)
+    x, w = torch.ones(512, 512), torch.ones(512, 512)
     ops: list[int] = []
 
     def counting(graph: Any, inputs: Any) -> Any:
@@ -122,6 +123,10 @@ def torch_compile() -> None:
         ops[1] - ops[0],
         {n: functools.partial(f, x, w) for n, f in compiled.items()},
     )
+    tiny = torch.ones(2, 4), torch.ones(4, 4)
+    timings = interleaved({n: functools.partial(f, *tiny) for n, f in compiled.items()}, 201)
+    guards = timings["ours"].best - timings["plain"].best
+    row("  its guards, for each call of compiled code", duration(guards))
 
 
 def main() -> None:

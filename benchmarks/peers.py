@@ -80,7 +80,7 @@ def draw(timings: dict[str, Timing], path: str) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": ""})
-    names = sorted(timings.keys() - {UNCHECKED}, key=lambda name: -timings[name].seconds)
+    names = sorted(timings.keys() - {UNCHECKED}, key=lambda name: -timings[name].best)
     ratios = [timings[name].over(timings[BY_HAND]) for name in names]
     figure, axes = plt.subplots(figsize=(7, 2.4), layout="constrained")
     bars = axes.barh(names, ratios, color=["#1f6feb" if n == OURS else "#8c959f" for n in names])
@@ -108,7 +108,7 @@ def main() -> None:
     for name, timing in timings.items():
         ratio = timing.over(timings[BY_HAND])
         target = ("1.25x", ratio <= 1.25) if name == OURS else ()
-        row(name, f"{duration(timing.seconds)}, {ratio:.2f}x the asserts", *target)
+        row(name, f"{duration(timing.best)}, {ratio:.2f}x the asserts", *target)
     lead = min(timings[name].over(timings[OURS]) for name in PEERS)
     row("the fastest peer against ours", f"{lead:.1f}x", "20x or more", lead >= 20)
     if sys.argv[1:]:

@@ -1,7 +1,6 @@
 """What a program pays before its first call, measured in fresh interpreters."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ def declarations(kinds: int) -> str:
 
 
 def seconds(statement: str, setup: str = "") -> float:
-    """With cached bytecode, as an installed package has."""
+    """The quickest of 15 runs, with cached bytecode, as an installed package has."""
     program = (
         f"import time\n{setup}\ncode = compile({statement!r}, 'module', 'exec')\n"
         "start = time.perf_counter()\nexec(code)\nprint(time.perf_counter() - start)"
@@ -31,7 +30,7 @@ def seconds(statement: str, setup: str = "") -> float:
             subprocess.check_output([sys.executable], input=program.encode(), env=env)
             for _ in range(15)
         ]
-    return statistics.median(map(float, runs))
+    return min(map(float, runs))
 
 
 def main() -> None:

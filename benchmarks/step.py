@@ -71,7 +71,7 @@ def main() -> None:
     rivals = {"plain": trainer(False), "ours": trainer(True), "again": trainer(False)}
     timings = interleaved(rivals, rounds=201)
     more, noise = (timings[name].over(timings["plain"]) - 1 for name in ("ours", "again"))
-    figure = f"{more:+.2%} on {duration(timings['plain'].seconds)} (noise {noise:+.2%})"
+    figure = f"{more:+.2%} on {duration(timings['plain'].best)} (noise {noise:+.2%})"
     row("transformer step, a contract on every module", figure, "under 1%", more < 0.01)
 
 

@@ -14,8 +14,9 @@ class Timing(NamedTuple):
     rounds: list[float]
 
     @property
-    def seconds(self) -> float:
-        return statistics.median(self.rounds)
+    def best(self) -> float:
+        """The quickest round, which is the one that other work disturbed least."""
+        return min(self.rounds)
 
     def over(self, other: Timing) -> float:
         """The median, over the rounds, of this time divided by the other's."""

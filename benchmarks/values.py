@@ -27,7 +27,7 @@ def on(device: str) -> None:
             {"ours": functools.partial(ours, x), "hand": functools.partial(rival, x)}
         )
         lead, allocated = timings["hand"].over(timings["ours"]), largest_allocation(ours, x)
-        figure = f"{duration(timings['ours'].seconds)}, {lead:.1f}x faster, {allocated} bytes"
+        figure = f"{duration(timings['ours'].best)}, {lead:.1f}x faster, {allocated} bytes"
         judged = (clause, device) == ("finite", "cpu")
         target = ("5x, no temporary", lead >= 5 and allocated < len(x)) if judged else ()
         row(f"{clause} on 100,000 floats, {device}", figure, *target)

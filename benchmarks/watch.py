@@ -72,7 +72,7 @@ def compare(
     rivals = {"plain": torch.enable_grad, "ours": watched, "again": torch.enable_grad}
     timings = interleaved({k: Steps(step, context) for k, context in rivals.items()}, rounds)
     more, noise = (timings[one].over(timings["plain"]) - 1 for one in ("ours", "again"))
-    figure = f"{more:+.2%} on {duration(timings['plain'].seconds)} (noise {noise:+.2%})"
+    figure = f"{more:+.2%} on {duration(timings['plain'].best)} (noise {noise:+.2%})"
     row(f"watch, {name}", figure, "under 3%", more < 0.03)
     extra = reads(watched) - reads(torch.enable_grad)
     row(f"watch, {name}, reads in a step", str(extra), "at most 1", extra <= 1)

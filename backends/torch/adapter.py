@@ -28,6 +28,7 @@ from tensor_contracts.backends.values import ValueTest
 
 _SYMBOLS = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
 _FAST = FastAccess(on_cpu="{}.is_cpu", recording=private.jit_tracing)
+_leftmost_parameter = tracing.machinery(private.leftmost_parameter)
 
 
 @tracing.machinery
@@ -44,12 +45,6 @@ def dtype_anchor(module: Any) -> torch.Tensor | None:
     if parameter is None:
         return next((buffer for buffer in module.buffers() if buffer.is_floating_point()), None)
     return parameter
-
-
-@tracing.machinery
-def _quick_device_anchor(module: Any) -> torch.Tensor | None:
-    parameter = private.leftmost_parameter(module)
-    return device_anchor(module) if parameter is None else parameter
 
 
 @tracing.machinery
@@ -126,7 +121,9 @@ class Torch(Backend):
     def anchor_reader(self, value: Any, use: str) -> Callable[[Any], Any] | None:
         if not isinstance(value, torch.nn.Module):
             return None
-        return _quick_dtype_anchor if use == "dtype" else _quick_device_anchor
+        if use == "dtype":
+            return _quick_dtype_anchor
+        return device_anchor if private.leftmost_parameter(value) is None else _leftmost_parameter
 
     def interchangeable(self, facts: Facts, dtype: str) -> bool:
         kind = facts.device.kind if facts.device else "meta"

@@ -120,15 +120,16 @@ def first_parameter(module: Any, floating: bool = False) -> torch.Tensor | None:
 
 def leftmost_parameter(module: Any) -> Any:
     """`first_parameter` where first children lead to it, as they mostly do. Else `None`."""
-    while module is not None:
-        own = module._parameters
-        for name in own:
-            return own[name]
-        children, module = module._modules, None
-        for name in children:
+    while not (own := (state := module.__dict__)["_parameters"]):
+        for name in (children := state["_modules"]):
             module = children[name]
             break
-    return None
+        else:
+            return None
+        if module is None:
+            return None
+    for name in own:  # a loop is the cheapest way to a first key
+        return own[name]
 
 
 def is_offloaded(module: torch.nn.Module) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tensor_contracts.backends.stacking import stacker
 from tensor_contracts.data import disagreements
 from tensor_contracts.data.assembly import Assembly
 from tensor_contracts.data.origins import Origin, origins_of_batch
@@ -69,11 +70,20 @@ class Collate:
         self._first_suffices = not (varying or checker.has_values) and not any(
             isinstance(part, nodes.Tree) for part in nodes.descendants(checker.node)
         )
+        self._may_be_bare = self._first_suffices and not isinstance(checker.node, nodes.Every)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Collate, self._arguments
 
     def __call__(self, samples: Sequence[Any]) -> Any:
+        # Where a sample is one small tensor, taking samples apart would cost half as much again.
+        if self._may_be_bare and type(samples) is list and samples:
+            first, checker, stacks = samples[0], self._checker, stacker()
+            if type(first) is stacks.tensor and (
+                not self._declares or checker.fast(first, NO_SIZES, checker.schedule) is not None
+            ):
+                if (batch := stacks.stack_if_alike(samples)) is not None:
+                    return batch
         try:
             return self._batch(samples if type(samples) is list else _as_list(samples))
         except ContractError:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _MAX_TEXTS = 1024
 _by_text: dict[Hashable, Checker] = {}
+_compiling = tracing.cheapest_compiling()  # chosen once, since Dynamo guards on it
 
 
 @machinery
@@ -34,7 +35,7 @@ def check(value: T, spec: SpecLike, /, *, name: str | None = None, **sizes: Any)
 
     In a TensorFlow graph, go on with the value returned: it has the declared static shape.
     """
-    if tracing.compiling():
+    if _compiling():
         from tensor_contracts.enforce import traced
 
         traced.check(value, written(spec), name or "value", sizes, False)
@@ -46,7 +47,8 @@ def check(value: T, spec: SpecLike, /, *, name: str | None = None, **sizes: Any)
     if settings.off and not building_tensorflow_graph():
         return value
     schedule = _schedule(checker) if settings.values_every > 1 else checker.schedule
-    if not settings.off and checker.fast(value, sizes, schedule) is not None:
+    fast = checker.fast
+    if not settings.off and fast(value, sizes, schedule) is not None:
         return value
     try:
         checked: T

@@ -13,7 +13,7 @@ from tensor_contracts.enforce.fast_script import MISS, Constants, NoFastPath, Sc
 from tensor_contracts.enforce.places import Place, Seen
 from tensor_contracts.enforce.tensors import claims_on, device_asked
 from tensor_contracts.spec.devices import NamedDevice
-from tensor_contracts.spec.nodes import Node, TensorSpec
+from tensor_contracts.spec.nodes import Axis, Node, TensorSpec
 from tensor_contracts.spec.sizes import Read
 from tensor_contracts.spec.values import Clause
 
@@ -49,12 +49,28 @@ class TensorScript(Script):
         anonymous = at is not None and spec.axes[at].size is None
         if anonymous and len(spec.axes) == 1:
             return
+        known = [self._known(axis, place) for axis in spec.axes]
+        if not any(size is None for size in known):  # to compare costs half of what to unpack does
+            return self._line(f"if {shape} != {self.source(tuple(known))}: {MISS}")
         parts = [self._variable() for _ in range(len(spec.axes) if anonymous else rank)]
         targets = [f"*{part}" if anonymous and i == at else part for i, part in enumerate(parts)]
         self._line(f"[{', '.join(targets)}] = {shape}")
         sizes = tuple(size_in(part) for part in parts)
         for claim in claims_on(spec, sizes, seen_at(place, spec)):
             self.bindings.claim(claim)
+
+    def _known(self, axis: Axis, place: Place) -> Any:
+        """The size of a plain axis, if it is a number or an earlier axis has its name."""
+        if axis.many or axis.broadcast or not isinstance(axis.size, (int, str)):
+            return None
+        earlier = (
+            claim.actual
+            for claim in self.bindings.pending
+            if claim.axis == axis
+            and claim.seen.place.key(str(axis.size)) == place.key(str(axis.size))
+        )
+        size = self.bindings.value_of(axis.size, place)
+        return next(earlier, None) if size is None else size
 
     def _dtype(self, spec: TensorSpec, variable: str, facts: Facts, access: FastAccess) -> None:
         if spec.dtypes is None:
@@ -92,7 +108,7 @@ class TensorScript(Script):
         reader = facts.backend.anchor_reader(example, use)
         if reader is None:
             return None
-        source = f"{self.constants.name(reader)}({other})"
+        source = f"(_tc_f := {self.constants.name(reader)})({other})"
         if source not in self._devices:
             self._devices[source] = self.assign(source)
         return self._devices[source]

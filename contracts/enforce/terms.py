@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensor_contracts.backends.locations import location
@@ -14,6 +13,8 @@ from tensor_contracts.spec.annotations import Annotated
 from tensor_contracts.spec.errors import SpecError, did_you_mean, error_at
 from tensor_contracts.spec.nodes import ANYTHING
 from tensor_contracts.spec.structures import Spec, Written, any_of, node_of, written
+
+_OURS = os.path.dirname(__file__)
 
 
 class Terms(NamedTuple):
@@ -71,25 +72,25 @@ def _is_spec(value: object) -> bool:
 def title_of(function: Any) -> str:
     """`Net.forward (model.py:12)`."""
     inner = inspect.unwrap(function)
-    name = str(getattr(function, "__qualname__", type(function).__name__)).rpartition("<locals>.")[
-        2
-    ]
-    name = "".join(c if c.isprintable() else " " for c in name[:100])
+    name = str(getattr(function, "__qualname__", type(function).__name__))
+    name = name.rpartition("<locals>.")[2][:100]
+    if not name.isprintable():
+        name = "".join(c if c.isprintable() else " " for c in name)
     code = getattr(inner, "__code__", None)
-    if code is None or code.co_filename.startswith(os.path.dirname(__file__)):
+    if code is None or code.co_filename.startswith(_OURS):
         return name
     return f"{name} ({location(code.co_filename, code.co_firstlineno)})"
 
 
 def declare(
-    function: Callable[..., Any],
+    title: str,
     parameters: Parameters,
     terms: Terms,
     is_method: bool,
     annotated: Annotated,
 ) -> Declaration:
-    """The contract of `function`. Where both give a parameter a spec, both hold."""
-    title, slots = title_of(function), parameters.slots
+    """Where both the terms and an annotation give a parameter a spec, both hold."""
+    slots = parameters.slots
     forms = _explicit(title, parameters, terms, is_method)
     declared = {*forms, *annotated.forms}
     if "returns" in slots and terms.returns != "..." and "returns" not in declared:

@@ -62,10 +62,12 @@ class Contract(tracing.Sourceless):  # type: ignore[misc]
     trim = staticmethod(frames.trim_traceback)
 
     def __init__(self, body: Callable[..., Any], terms: Terms, is_method: bool) -> None:
+        # CPython's inline caches always miss on a dict that shares its keys with other instances.
+        self.__dict__ = dict(vars(self).items())
         self.function = self.body = body  # with types=True, `body` gains beartype's checks
         self.settings, self.compiling = settings, tracing.compiling
         self.terms, self.is_method = terms, is_method
-        self.parameters, self.schedule = Parameters(body), Schedule()
+        self.parameters, self.schedule, self._title = Parameters(body), Schedule(), title_of(body)
         self.called = False
         self._declaration: Declaration | None = None
         self._declare_early()
@@ -82,7 +84,7 @@ class Contract(tracing.Sourceless):  # type: ignore[misc]
         return _Unpickled, (), {"arguments": (self.function, self.terms, self.is_method)}
 
     def _declare(self, annotated: hints.Annotated) -> Declaration:
-        return declare(self.function, self.parameters, self.terms, self.is_method, annotated)
+        return declare(self._title, self.parameters, self.terms, self.is_method, annotated)
 
     def _adopt(self, declaration: Declaration) -> Declaration:
         if self.terms.types:
@@ -146,7 +148,7 @@ class Contract(tracing.Sourceless):  # type: ignore[misc]
         body = self.function
         # In any globals but the function's own, Dynamo and TorchScript lose their way.
         scope = getattr(body, "__globals__", None) or globals()
-        code = self._named(source.first_code(self._shape, title_of(body)))
+        code = self._named(source.first_code(self._shape, self._title))
         wrapper: Any = types.FunctionType(code, scope, closure=(types.CellType(self),))
         functools.update_wrapper(wrapper, body, updated=())
         if wrapper.__name__ == "<lambda>":

@@ -133,7 +133,7 @@ class Search:
             try:
                 if equal is not None and self.runner.attempt(Plan(equal)).error is None:
                     return (
-                        f"Hint: it runs with {a} = {b} = {sizes[a]}. Are those axes swapped "
+                        f"Hint: It runs with {a} = {b} = {sizes[a]}. Are those axes swapped "
                         "somewhere? If they must be equal, give them one name."
                     )
             except Infeasible:

@@ -73,7 +73,7 @@ def test_transposed_height_and_width_are_found():
         *_, w, h = images.shape
         return images * torch.ones(h, w)
 
-    with pytest.raises(tc.ContractError, match="it runs with h = w = 32") as caught:
+    with pytest.raises(tc.ContractError, match="It runs with h = w = 32") as caught:
         tc.verify(shade)
     assert "RuntimeError at test_verify.py:" in str(caught.value)
     assert isinstance(caught.value.__cause__, RuntimeError)
