@@ -64,13 +64,13 @@ def main() -> None:
         figure = f"{duration(times[name].best)}, {ratio:.2f}x the same as strings"
         row(f"a call with 3 tensors, by {name}", figure, f"at most {SAME}x", ratio <= SAME)
     typed = times["types"]
-    added = typed.seconds - times["jaxtyping annotations"].best
+    added = typed.best - times["jaxtyping annotations"].best
     row(
         "the same with types=True, and 2 other hints",
-        f"{duration(typed.seconds)}, {duration(added)} more",
+        f"{duration(typed.best)}, {duration(added)} more",
     )
     theirs = times["jaxtyped"]
-    figure = f"{duration(theirs.seconds)}, {theirs.over(typed):.0f}x that of types=True"
+    figure = f"{duration(theirs.best)}, {theirs.over(typed):.0f}x that of types=True"
     row("the same under jaxtyped(typechecker=beartype)", figure)
 
 

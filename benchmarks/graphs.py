@@ -80,6 +80,11 @@ def layer(x: Any, w: Any) -> Any:
     return (x @ w) * x + x
 
 
+def same_layer(x: Any, w: Any) -> Any:
+    """Compiled on its own, so that it shows the noise between two compiles too."""
+    return (x @ w) * x + x
+
+
 checked_layer = tc.contract("float32[b d]", "float32[d d]", returns="float32[b d]")(layer)
 
 
@@ -95,7 +100,7 @@ def step_time(work: str, extra: int, rivals: dict[str, Callable[[], Any]]) -> No
 def xla() -> None:
     x, w = tf.ones((512, 512)), tf.ones((512, 512))
     signature = [tf.TensorSpec([None, None])] * 2
-    functions = {"plain": layer, "again": layer, "ours": checked_layer}
+    functions = {"plain": layer, "again": same_layer, "ours": checked_layer}
     compiled = {n: tf.function(f, signature, jit_compile=True) for n, f in functions.items()}
     hlo = {n: f.experimental_get_compiler_ir(x, w)("optimized_hlo") for n, f in compiled.items()}
     ops = {name: len(re.findall(r"^\s+(ROOT )?%\S+ = ", text, re.M)) for name, text in hlo.items()}
@@ -116,7 +121,7 @@ def torch_compile() -> None:
 
     for function in (layer, checked_layer):
         torch.compile(function, fullgraph=True, dynamic=True, backend=counting)(x, w)
-    functions = {"plain": layer, "again": layer, "ours": checked_layer}
+    functions = {"plain": layer, "again": same_layer, "ours": checked_layer}
     compiled = {n: torch.compile(f, fullgraph=True, dynamic=True) for n, f in functions.items()}
     step_time(
         "torch.compile",

@@ -33,6 +33,8 @@ class Checker:
     else `None`; then `judge` decides, and teaches `fast` the layout.
     """
 
+    tells_sizes = True  # or else `fast` spares itself the making of a dict
+
     def __init__(self, form: Written, given: tuple[str, ...] = (), sample: bool = False) -> None:
         self.form, self.given = form, given
         self.declaration = Declaration("", {"value": form}, given=given, sample=sample)
@@ -128,7 +130,8 @@ class Checker:
         if self.has_values:
             tests = "_tc_tests" if emitter.has_tests else "()"
             lines.append(f"{self._constants.name(screening.screen_if_due)}(schedule, {tests})")
-        lines.append(f"return {emitter.sizes_source(only_new=True)}")
+        bound = emitter.sizes_source(only_new=True) if self.tells_sizes else "sizes"
+        lines.append(f"return {bound}")
         gate = [*emitter.gate, *(f"not (_tc_f := {one})()" for one in emitter.recording)]
         return (f"if {' and '.join(gate) or 'True'}:", *source.indent(source.attempt(lines)))
 
@@ -141,6 +144,7 @@ def _never(value: Any, sizes: Mapping[str, Any], schedule: Schedule) -> None:
 def checker_for(form: Written, given: tuple[str, ...], shared: bool) -> Checker:
     """The checker of `tc.check`; or of `Dims`, whose sizes are `shared` and so may go unused."""
     checker = Checker(form, given)
+    checker.tells_sizes = shared
     used = [name for use in checker._uses for name in use.names]
     for key in () if shared else given:
         if key not in used:

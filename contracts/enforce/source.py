@@ -131,15 +131,19 @@ def _template(shape: Shape) -> CodeType:
 def first_code(shape: Shape, title: str) -> CodeType:
     """The code that a wrapper starts with. Renaming a compiled template is far cheaper than
     compiling, and it still gives each wrapper the code object of its own that Dynamo needs."""
+    code, lines = _first(shape)
+    return code.replace(co_filename=register(title, lines))
+
+
+@functools.lru_cache(maxsize=256)
+def _first(shape: Shape) -> tuple[CodeType, list[str]]:
     renamed = {f"_tc_{s.position}": s.name for s in shape.slots if s.kind != ONLY_KEYWORD}
     slots = tuple(
         s if s.kind == ONLY_KEYWORD else s._replace(name=f"_tc_{s.position}") for s in shape.slots
     )
     code = _template(Shape(slots, shape.form))
-    return code.replace(
-        co_varnames=tuple(renamed.get(name, name) for name in code.co_varnames),
-        co_filename=register(title, [shape.header(), *indent(shape.general())]),
-    )
+    names = tuple(renamed.get(name, name) for name in code.co_varnames)
+    return code.replace(co_varnames=names), [shape.header(), *indent(shape.general())]
 
 
 def fast_code(shape: Shape, title: str, fast: list[str]) -> CodeType:

@@ -32,6 +32,13 @@ def parse_device(text: str) -> NamedDevice | Read:
     return device
 
 
+@functools.lru_cache(maxsize=256)
+def _plain_dtypes(word: str) -> DTypes | None:
+    """Nearly every spec opens with one of a few words, so what they mean is kept."""
+    names = dtypes.dtypes_named(word.lower(), None)
+    return None if names is None else DTypes(names, ())
+
+
 class _Parser(ExpressionParser):
     def spec(self) -> Node:
         options = [self._option()]
@@ -71,6 +78,9 @@ class _Parser(ExpressionParser):
             raise self.error(f"A device follows @. Did you mean @{self.token.lower()}?")
 
     def _dtypes(self) -> tuple[DTypes | None, str | None]:
+        if self.following() == "[" and (plain := _plain_dtypes(self.token)):
+            self.take()
+            return plain, None
         names: frozenset[str] = frozenset()
         like: list[Read] = []
         framework, any_dtype = None, False
