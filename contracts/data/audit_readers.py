@@ -15,7 +15,8 @@ from tensor_contracts.data.samples import audited
 from tensor_contracts.spec.structures import Written
 
 MAX_ERRORS_IN_A_ROW = 1000
-_HANDFUL, _HANDFUL_SECONDS = 32, 0.004
+_HANDFUL, _HANDFUL_SECONDS = 32, 0.0004
+_PROGRESS_SECONDS = 0.05
 
 
 class Raised(NamedTuple):
@@ -71,25 +72,31 @@ def enter(tally: Tally, position: int, sample: Any) -> None:
 
 
 def read_into(tally: Tally, dataset: Any, indices: Sequence[int]) -> Iterator[int]:
-    """Tally the samples at `indices` a handful at a time, and give the size of each handful.
+    """Tally the samples at `indices`, and now and then give the number since the last time."""
+    read, waiting = dataset.__getitem__, iter(indices)
+    count, due = 0, time.perf_counter() + _PROGRESS_SECONDS
+    while taken := _read_handful(tally, read, waiting):
+        count += taken
+        if time.perf_counter() > due:
+            yield count
+            count, due = 0, time.perf_counter() + _PROGRESS_SECONDS
+    yield count
 
-    Decoding an image evicts the checks from the processor's caches, so taking turns sample by
+
+def _read_handful(tally: Tally, read: Callable[[int], Any], waiting: Iterator[int]) -> int:
+    """Decoding an image evicts the checks from the processor's caches, so taking turns sample by
     sample makes them several times slower. Samples that are slow, and so may be large, go singly.
     """
-    read, waiting = dataset.__getitem__, iter(indices)
-    while True:
-        handful, until = [], time.perf_counter() + _HANDFUL_SECONDS
-        try:
-            for index in itertools.islice(waiting, _HANDFUL):
-                handful.append((index, attempt(read, index)))
-                if time.perf_counter() > until:
-                    break
-        finally:  # on Ctrl-C too
-            for index, sample in handful:
-                enter(tally, index, sample)
-        if not handful:
-            return
-        yield len(handful)
+    handful, until = [], time.perf_counter() + _HANDFUL_SECONDS
+    try:
+        for index in itertools.islice(waiting, _HANDFUL):
+            handful.append((index, attempt(read, index)))
+            if time.perf_counter() > until:
+                break
+    finally:  # on Ctrl-C too
+        for index, sample in handful:
+            enter(tally, index, sample)
+    return len(handful)
 
 
 def guarded(stream: Iterable[Any]) -> Iterator[Any]:
