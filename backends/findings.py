@@ -63,11 +63,12 @@ class NonFinite:
     """A NaN or an infinity, and where it came from.
 
     `what` is the operation for "forward" and "backward", the tensor's name for "input" and
-    "weight", and what the other rank found for "peer". With "unknown" the search found nothing.
+    "weight", and what the other rank found for "peer". "between" is the input of a layer that was
+    called on its own, where other code has computed it. With "unknown" the search found nothing.
     """
 
     layer: Layer
-    source: Literal["forward", "backward", "input", "weight", "loss", "peer", "unknown"]
+    source: Literal["forward", "backward", "input", "between", "weight", "loss", "peer", "unknown"]
     value: str
     seen_in: Literal["output", "gradient"]
     what: str | None = None

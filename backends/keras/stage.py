@@ -14,6 +14,7 @@ from tensor_contracts.backends.stage import Stage, Undo, restoring
 
 _STATE = "keras.src.backend.common.global_state"
 _SEEDS = "global_seed_generator"
+_ADDED = ("name", "trainable", "dtype")
 
 
 class Keras(Stage):
@@ -47,7 +48,11 @@ class Keras(Stage):
             waiting += waiting.pop().__subclasses__()
         own = {k: cls for k, cls in classes.items() if not cls.__module__.startswith("keras.")}
         with keras.saving.custom_object_scope(own):
-            return type(holder).from_config(holder.get_config())
+            config, takes = holder.get_config(), inspect.signature(holder.__init__).parameters
+            # Keras adds name, trainable and dtype, which an __init__ without **kwargs refuses.
+            if not any(one.kind == one.VAR_KEYWORD for one in takes.values()):
+                config = {k: v for k, v in config.items() if k in takes or k not in _ADDED}
+            return type(holder).from_config(config)
 
     @contextlib.contextmanager
     def own_randomness(self) -> Iterator[None]:

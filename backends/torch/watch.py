@@ -6,7 +6,9 @@ import collections
 import functools
 import itertools
 import math
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +17,7 @@ import torch
 from torch import nn
 
 from tensor_contracts.backends import symptoms, tracing
-from tensor_contracts.backends.findings import Finding, Listener, Scattered
+from tensor_contracts.backends.findings import Finding, Listener, NonFinite, Scattered
 from tensor_contracts.backends.lookup import building_symbolically
 from tensor_contracts.backends.torch import private, watch_private, watch_search, watch_values
 from tensor_contracts.backends.torch.watch_layers import Layers, unwrapped
@@ -63,6 +65,8 @@ class TorchProbe:
         self._last: tuple[nn.Module, set[torch.device]] | None = None
         self._searched: dict[int, set[Any]] = collections.defaultdict(set)
         self._to_trace: set[int] = set()
+        self._called_alone: set[int] = set()
+        self._losses: list[torch.Tensor] = []
         self._scalers = watch_values.Scalers()
         self._placed_at = 0
         self._excused: list[Call] | None = None  # the calls behind what seemed a scaler's overflow
@@ -145,7 +149,26 @@ class TorchProbe:
             self._check_devices()
         call = Call(module, args, kwargs, watch_values.arguments_of(args, kwargs), self.step)
         self._last = module, call.devices
+        if module is not self.layers.model and id(module) not in self._called_alone and call.size:
+            self._called_alone.add(id(module))
+            self._warn_of_forward()
         return call
+
+    def _warn_of_forward(self) -> None:
+        """A layer was called on its own. That may be because its parent was, by `forward`."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            owner = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+            if isinstance(owner, nn.Module) and owner in self.layers:
+                if not self.passes_through(owner):
+                    self.listener.unchecked(
+                        f"the code of {type(owner).__name__}.forward between its layers, since it "
+                        "was called by that name. Call the module itself"
+                    )
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        """Have a NaN in `loss` found at the next read, even if the gradients are sound."""
+        if self.listener.active and (elements := watch_values.readable(loss)) is not None:
+            self._losses.append(elements.amax())
 
     def _check_devices(self) -> None:
         module = self.layers.scattered() if self.listener.devices else None
@@ -177,7 +200,7 @@ class TorchProbe:
 
     @machinery
     def _after(self, call: Call, output: Any, trace: Trace | None) -> None:
-        outputs = watch_values.tensors_of(output)
+        outputs = watch_values.outputs_of(output)
         if self.listener.batch:
             cut = trace.cut_of(outputs) if trace else self._cut_behind(call, outputs)
             if cut is not None:
@@ -247,7 +270,7 @@ class TorchProbe:
             return
         if self._last is None and any(one.grad is not None for one in parameters):
             self.listener.unchecked(
-                "the layers' calls: they run inside a compiled function, or by `forward` alone. "
+                "the layers' calls: they run inside a compiled function, or by `forward`. "
                 "Only the gradients are checked. Compile the model, and not the step around it"
             )
         try:
@@ -267,17 +290,27 @@ class TorchProbe:
 
     def settle(self, parameters: Sequence[Any], stepping: bool = False) -> None:
         """Judge the outputs not yet read, and the gradients of `parameters`, by one read."""
-        calls, self._pending = self._pending, []
+        calls, losses, self._pending, self._losses = self._pending, self._losses, [], []
         if not self._gave_up and self.listener.finite_due(self.step):
-            self._judge(calls, parameters, stepping)
+            self._judge(calls, parameters, stepping, losses)
 
-    def _judge(self, calls: list[Call], parameters: Sequence[Any], stepping: bool = False) -> None:
+    def _judge(
+        self,
+        calls: list[Call],
+        parameters: Sequence[Any],
+        stepping: bool = False,
+        losses: Sequence[torch.Tensor] = (),
+    ) -> None:
         peaks = [(call, peak) for call in calls for peak in call.peaks]
         with torch.no_grad():
             totals = watch_values.totals(g for one in parameters if (g := one.grad) is not None)
-            numbers = watch_values.read([*(peak for _, peak in peaks), *totals])
+            numbers = watch_values.read([*losses, *(peak for _, peak in peaks), *totals])
         self._excused = None
+        of_losses, numbers = numbers[: len(losses)], numbers[len(losses) :]
         if math.isfinite(sum(numbers)):
+            if any(map(math.isnan, of_losses)):
+                model = self.layers.describe(self.layers.model)
+                self.listener.report(NonFinite(model, "loss", "NaN", "output"), self.step)
             return
         levels = zip(peaks, map(watch_values.level_of_number, numbers), strict=False)
         spoiled = next(((c, n) for (c, _), n in levels if n > watch_values.MINUS_INFINITY), None)

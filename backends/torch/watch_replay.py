@@ -16,7 +16,7 @@ from tensor_contracts.backends import symptoms
 from tensor_contracts.backends.torch import watch_private
 from tensor_contracts.backends.torch.watch_layers import Layers
 from tensor_contracts.backends.torch.watch_trace import Trace, within
-from tensor_contracts.backends.torch.watch_values import tensors_of
+from tensor_contracts.backends.torch.watch_values import outputs_of, tensors_of
 
 _INERT = (type(None), bool, int, float, complex, str, bytes, slice, torch.dtype, torch.device)
 
@@ -171,7 +171,7 @@ def replay(
             with contextlib.ExitStack() as stack:
                 for kind, dtype in call.autocast.items():
                     stack.enter_context(torch.autocast(kind, dtype, dtype is not None, False))
-                outputs = tensors_of(within(trace, call.module, *args, **kwargs))
+                outputs = outputs_of(within(trace, call.module, *args, **kwargs))
             if seeds:
                 ends = [outputs[position] for position in seeds]
                 gradients = [

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from tensor_contracts.backends import symptoms
 from tensor_contracts.backends.findings import Failure, NonFinite
@@ -22,6 +23,7 @@ from tensor_contracts.backends.torch.watch_values import (
     MINUS_INFINITY,
     NAMES,
     NAN,
+    arguments_of,
     level_of,
     read,
 )
@@ -91,6 +93,17 @@ def _in_the_input(call: Call, layers: Layers) -> NonFinite | None:
     return None
 
 
+def _of_the_input(found: NonFinite, call: Call) -> NonFinite:
+    """`found`, without what it takes for granted: that the input is data, with a sample a row."""
+    given = arguments_of(call.args, call.kwargs)
+    if any(tensor.grad_fn is not None and level_of(tensor) > MINUS_INFINITY for tensor in given):
+        return dataclasses.replace(found, source="between", samples=())
+    packed = any(isinstance(one, PackedSequence) for one in (*call.args, *call.kwargs.values()))
+    if packed or not all(getattr(one, "batch_first", True) for one in call.module.modules()):
+        return dataclasses.replace(found, samples=())
+    return found
+
+
 def _in_the_backward(again: Replay) -> NonFinite | None:
     gradients = [leaf.grad for leaf in again.leaves if leaf.grad is not None]
     if gradients:
@@ -126,6 +139,8 @@ class Search:
         found = found or self._unreplayed()
         if self._spoiled is None:
             found = dataclasses.replace(found, seen_in="gradient")
+        elif found.source == "input":
+            found = _of_the_input(found, self._spoiled)
         if self._spoiled is not None or found.source != "unknown":
             where = f"in {found.layer.name or found.layer.kind}"
             watch_ranks.confess(occasion, "in its input" if found.source == "input" else where)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
+import types
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ FINITE, MINUS_INFINITY, INFINITY, NAN = range(4)
 NAMES = ("finite", "-inf", "inf", "NaN")
 _LOWEST_USEFUL_SCALE = 2.0**-8
 _PLAIN = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_OUTPUTS = (torch.Tensor, torch.distributions.Distribution, types.SimpleNamespace)
 
 
 def _is_tensor(value: Any) -> bool:
@@ -27,6 +29,16 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     return [tensor for _, tensor in symptoms.tensors_in(value, _is_tensor)]
+
+
+def outputs_of(result: Any) -> list[torch.Tensor]:
+    """As `tensors_of`, and also those that an object holds, such as a policy's distribution."""
+    found = []
+    for _, part in symptoms.tensors_in(result, lambda x: isinstance(x, _OUTPUTS)):
+        found += [part] if isinstance(part, torch.Tensor) else outputs_of(vars(part))
+    if found or isinstance(result, torch.nn.Module):
+        return found
+    return tensors_of(getattr(result, "__dict__", None))
 
 
 def arguments_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -150,10 +150,12 @@ def _report(source: Any, reading: Reading, epochs: list[Epoch]) -> Report:
             notes.append("The limit was reached, and what lies past it was not read.")
     said += findings.of_layouts(tally)
     for path, seen in report.values.items() if report.inferred else ():
-        if seen.not_finite and is_rare(len(seen.not_finite), tally.checked):
+        if seen.not_finite:
             where = findings.counted(len(seen.not_finite), noun)
             listed = findings.listed(seen.not_finite)
             said.append(f"{one_line(path)} holds a NaN or an infinity in {where}: {listed}.")
+            if not is_rare(len(seen.not_finite), tally.checked):
+                said[-1] += " If that is meant, give the audit a spec."
     if report.never_drawn and reading.total and not any("never drawn" in one for one in said):
         notes.append(findings.never_drawn_words(report.never_drawn, reading.total))
     if reading.indexed and epochs and tally is reading.samples:

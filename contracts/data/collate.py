@@ -148,7 +148,7 @@ class Collate:
     def _disagree(self, assembly: Assembly, samples: list[Any]) -> None:
         def error() -> ContractError:
             found = assembly.disagreements
-            return disagreements.error_of(found, samples, origins_of_batch(samples))
+            return disagreements.error_of(found, samples, origins_of_batch(samples), self._declares)
 
         if not assembly.whole:  # in no mode is there a batch to go on with
             raise error()

@@ -23,7 +23,7 @@ _CHANNELS = ("", "c", "ch", "channels")
 
 
 def error_of(
-    found: list[Disagreement], samples: Sequence[Any], origins: list[Origin]
+    found: list[Disagreement], samples: Sequence[Any], origins: list[Origin], has_spec: bool
 ) -> ContractError:
     """Corrupt samples come first, since the remedies for the rest would not mend them."""
     cases = sorted((_Case(one, samples, origins) for one in found), key=lambda c: not c.corrupt)
@@ -32,7 +32,7 @@ def error_of(
         lines.append(f"... and {len(cases) - _MAX_DISAGREEMENTS:,} more parts that differ.")
     hints = dict.fromkeys(case.hint() for case in cases[:_MAX_DISAGREEMENTS] if not case.may_vary)
     if varying := [(case.one, case.usual) for case in cases if case.may_vary]:
-        hints[remedies(varying, samples[0])] = None
+        hints[remedies(varying, samples[0], has_spec)] = None
     heading = report.heading(f"the batch with {cases[0].culprit.title}")
     text = "\n".join([heading, *lines, "", *(f"Hint: {hint}" for hint in hints)])
     return ContractError(text, [one for case in cases for one in case.violations()])

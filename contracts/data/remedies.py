@@ -14,7 +14,7 @@ Names = dict[Trail, dict[int | None, str]]
 """By place, the name for each axis that varies, and under `None` for a length."""
 
 
-def remedies(found: list[tuple[Disagreement, str]], sample: Any) -> str:
+def remedies(found: list[tuple[Disagreement, str]], sample: Any, has_spec: bool) -> str:
     """The hint for these disagreements in size, each given with its usual size."""
     usual: dict[str, str] = {}
     unnamed: dict[tuple[Any, ...], str] = {}
@@ -34,6 +34,8 @@ def remedies(found: list[tuple[Disagreement, str]], sample: Any) -> str:
         plain = not any(type(step) is Level for trail in names for step in trail)
         whole = plain and len(found) == sum(map(len, names.values()))
         first = f"the spec {_spec(sample, (), names)} and " if whole else "a name for it, and "
+        if whole and has_spec:
+            first = f"a name for it, by adding {_spec(sample, (), names)} to its spec, and "
     return (
         f"If the size may vary, give tc.collate {first}one of\n"
         f"  pad={listed}, to fill out to the longest;\n"

@@ -59,7 +59,11 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--json", action="store_true", help="print the report as JSON")
     audit.set_defaults(run=_audit)
 
-    verify = commands.add_parser("verify", help="run a model on inputs made from its contract")
+    verify = commands.add_parser(
+        "verify",
+        help="run a model on inputs made from its contract",
+        usage="%(prog)s target [options]",  # --sizes would swallow a target that came after it
+    )
     verify.add_argument("target", help=f"{where} a function, a model or what makes one")
     verify.add_argument(
         "--sizes", nargs="+", action="extend", default=[], metavar="NAME=SIZE", help="fix sizes"

@@ -16,6 +16,7 @@ from tensor_contracts.spec.structures import Each, Spec
 _MAX_SPEC = 20_000
 _PATH = re.compile(r"[^\[\]{}()'\"]+:\s*[\w.]+\s*")
 _STRUCTURE = re.compile(r"""\s*(?:[({'"]|\[\s*[({'"]|(?:\w+\.)?(?:Each|Spec)\s*\()""")
+_SEVERAL = re.compile(r",\s*(?!in\b)[\w.]*\s*\[", re.IGNORECASE)
 
 
 class Misuse(Exception):
@@ -80,6 +81,8 @@ def spec_from(text: str) -> Spec:
     if _PATH.fullmatch(text):
         return Spec(load(text))
     if not _STRUCTURE.match(text):
+        if _SEVERAL.search(text):
+            raise _not_a_spec(text)
         return Spec(text)
     try:
         return Spec(_built(ast.parse(text.strip(), mode="eval").body))

@@ -54,6 +54,10 @@ class Watch(Callback):
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = on_sanity_check_start
 
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self._open is not None and isinstance(self._open.probe, TorchProbe):
+            self._open.probe.note_loss(loss)
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end()
 

@@ -21,6 +21,8 @@ from tensor_contracts.training.verify_target import Target
 from tensor_contracts.training.verify_trials import Runner, Trial, is_too_small
 from tensor_contracts.training.verify_values import Infeasible
 
+_A_LIMIT = "That is taken for a limit of the model, which require could state."
+
 
 @dataclass(repr=False)
 class Verified:
@@ -94,7 +96,8 @@ class _Verification:
             for name, size in search.pinned.items()
         ]
         self.verified.notes += [
-            f"This run built the {type(holder).__name__}, of which no copy could stand in."
+            f"The {type(holder).__name__} could not be copied, so it is now built for these sizes. "
+            "Train a new one, or build it before verify."
             for stage, holder in unbuilt
             if not stage.is_unbuilt(holder)
         ]
@@ -103,6 +106,7 @@ class _Verification:
         free = [name for name in self.names.all if name not in self.pinned]
         for name in free:
             self._at_one(name)
+        self._at_odd([name for name in free if name in self.names.sides])
         for name in free:
             if name in self.names.many and name != "..." and len(self.sizes[name]) == 1:
                 self._must_pass(Plan(self.sizes | {name: (2, *self.sizes[name])}))
@@ -147,13 +151,20 @@ class _Verification:
         if trial is None:
             self.verified.notes.append(f"The contract does not let {name} be 1.")
         elif trial.error is not None and self._has_a_minimum(name, trial.error):
-            self.verified.notes.append(
-                f"It does not run with {name} = 1. That is taken for a limit of the model, "
-                "which require could state."
-            )
+            self.verified.notes.append(f"It fails with {name} = 1. {_A_LIMIT}")
         else:
             hint = f"Hint: Does a squeeze() with no axis drop {name} when it is 1?"
             self._accept(trial, hint=hint * ("rank" in str(trial.error)))
+
+    def _at_odd(self, sides: list[str]) -> None:
+        """The first sizes divide well, and a model that halves and doubles may need them to."""
+        wishes = self.sizes | {name: self.sizes[name] | 1 for name in sides}
+        sizes = self.names.nearest(wishes, {*self.pinned, *sides})
+        trial = None if sizes in (None, self.sizes) else self._attempt(Plan(sizes or {}))
+        if trial is not None and trial.error is not None:
+            self.verified.notes.append(f"It fails on odd sides, with {trial.plan}. {_A_LIMIT}")
+        elif trial is not None:
+            self._accept(trial)
 
     def _has_a_minimum(self, name: str, error: Exception) -> bool:
         """Whether `name` fails for being small, as under a pool, and not for being 1."""

@@ -114,7 +114,10 @@ class Search:
             return self.runner.failure(first, f"verify tried {first.plan}.")
         shown = "".join(f"\n  {plan}" for plan in self._on_rungs[:_MAX_SHOWN])
         more = len(self._failed) - min(len(self._on_rungs), _MAX_SHOWN)
-        asked = [name for name in free if name not in self.names.batches] or free
+        said = re.findall(r"\d+", message_of(first.error or Exception()))
+        batches = [name for name in free if name in self.names.batches]
+        asked = [name for name in free if name not in batches]
+        asked += [name for name in batches if not asked or str(first.plan.sizes[name]) in said]
         example = ", ".join(f"{name!r}: ..." for name in asked[:3])
         return self.runner.failure(
             first,

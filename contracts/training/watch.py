@@ -132,4 +132,5 @@ def _probe_for(model: Any) -> Any:
 
         return TorchProbe
     given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
-    raise TypeError(f"watch takes a torch.nn.Module or a Keras model, not {given}.")
+    advice = " Put several in an nn.ModuleDict." * isinstance(model, (list, tuple, dict))
+    raise TypeError(f"watch takes a torch.nn.Module or a Keras model, not {given}.{advice}")

@@ -202,7 +202,10 @@ def for_cut(cut: Cut) -> str:
 
 def for_non_finite(found: NonFinite) -> list[str]:
     if found.source == "loss":
-        return ["The loss made it. Look at its targets, and for a log, a root or a division."]
+        maker = "The loss made it" + ", or other code after this layer" * bool(found.layer.name)
+        return [f"{maker}. Look at its targets, and for a log, a root or a division."]
+    if found.source == "between":
+        return ["Code outside the watched calls computed it. Look at the lines before this call."]
     if found.source == "input":
         return ['The data is at fault. A dataset contract with "finite" names the sample.']
     if found.source == "weight":
@@ -211,6 +214,14 @@ def for_non_finite(found: NonFinite) -> list[str]:
         return ["It came of an infinite mask. Is a whole row masked, or the mask multiplied by 0?"]
     operation = re.sub(r"backward\d*$|^linalg_?|_", "", (found.what or "").lower())
     hints = [hint for names, hint in _CAUSES.items() if re.fullmatch(names, operation)]
+    if found.value == "inf" and operation in (
+        "maskedfill",
+        "where",
+        "full",
+        "fill",
+        "scalartensor",
+    ):
+        hints.append("If the output is meant to hold it, pass finite=False.")
     if found.source == "forward" and found.seen_in == "gradient":
         hints.append("A where or a mask hides a value from the output, but not from the gradient.")
     return hints

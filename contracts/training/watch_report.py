@@ -95,7 +95,7 @@ def _cut(cut: Cut) -> _Account:
     return _Account(
         [f"{watch_hints.what_was_cut(cut)}, and the output kept that first axis.", *_at(cut.line)],
         [("shape", sizes((cut.before[0], watch_hints.per_sample(cut))), sizes(cut.after))],
-        hints=[watch_hints.for_cut(cut)],
+        hints=[f"{watch_hints.for_cut(cut)} If the reshape is meant, pass batch=False."],
     )
 
 
@@ -119,12 +119,15 @@ def _non_finite(found: NonFinite) -> _Account:
     reached = "the output" if found.seen_in == "output" else "the gradients"
     plural = "s" * (len(found.samples) > 1)
     samples = f", in sample{plural} {_listed(found.samples)} of the batch" * bool(found.samples)
+    named = "" if found.what in (None, "input", "inputs") else f" {found.what}"
+    after = "the loss" if found.seen_in == "output" else "the gradient that came back to it"
     sentence = {
         "forward": f"This layer made the first {value} in its forward pass{by}.",
         "backward": f"This layer made the first {value} in its backward pass{by}.",
-        "input": f"The model's input {found.what or ''}".rstrip() + f" holds {value}{samples}.",
+        "input": f"The input{named} holds {value}{samples}.",
+        "between": f"The input{named} of this layer already holds {value}.",
         "weight": f"{found.what or 'A tensor that this layer holds'} held {value} before the call.",
-        "loss": f"The output is sound, but the gradient that came back to it holds {value}.",
+        "loss": f"The output is sound, but {after} holds {value}.",
         "peer": f"The gradients hold {value} that came from {found.what}.",
         "unknown": (
             f"The output holds {value}."

@@ -219,7 +219,6 @@ def test_other_outliers_need_no_spec():
     report = tc.audit([np.array([i, np.nan if i == 4 else 0]) for i in range(30)])
     assert report.findings == ["sample holds a NaN or an infinity in 1 sample: 4."]
     assert report.values["sample"][1:3] == (0, 29)
-    assert tc.audit([np.array([0, -np.inf])] * 30).ok
 
 
 def test_names_of_several_axes_and_of_some_samples():
@@ -369,3 +368,12 @@ def test_drawing_has_histograms_and_users_text_stays_text():
 def test_bad_input_is_refused(source, options, error, says):
     with pytest.raises(error, match=says):
         tc.audit(source, **options)
+
+
+@pytest.mark.parametrize("spoiled", [1, 20, 100])
+def test_nan_is_a_finding_in_any_share_unless_a_spec_allows_it(spoiled):
+    samples = [np.full(3, np.nan if i < spoiled else 1.0) for i in range(100)]
+    (finding,) = tc.audit(samples).findings
+    assert f"holds a NaN or an infinity in {spoiled} sample" in finding
+    assert tc.audit(samples, "float[3]").ok
+    assert tc.audit(samples, "float[3] finite").violation_count == spoiled

@@ -223,3 +223,9 @@ def test_spec_follows_the_mode_but_padding_always_works():
 def test_samples_that_cannot_be_stacked_fail_in_every_mode(mode, failure):
     with tc.configure(mode=mode):
         assert failure(load, Photos({6: grey()})).violations[0].index == 6
+
+
+def test_remedy_adds_to_a_spec_that_is_there(failure):
+    samples = [{"ids": ones(n), "mask": ones(n)} for n in (2, 3)]
+    error = failure(tc.collate({"ids": "[t]"}, pad="t"), samples)
+    assert "by adding {'mask': 'float32[n]'} to its spec" in str(error)

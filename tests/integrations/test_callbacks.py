@@ -145,3 +145,12 @@ def test_keras_callback_trains_as_without_it_and_can_be_used_again(tmp_path):
         with violation("Functional", "value", "NaN"):
             loop(*given, callbacks=[callback], verbose=0)
     assert np.isnan(model.predict(data[0], verbose=0)).any()
+
+
+def test_lightning_finds_a_nan_in_a_loss_whose_gradient_is_sound():
+    class Logged(Module):
+        def training_step(self, batch):
+            return (self(batch) - 9).log().mean()
+
+    with violation("Logged", "value", ["the loss holds NaN", "at step 1"]):
+        trainer(Watch()).fit(Logged(), loader())

@@ -139,6 +139,7 @@ def test_verify(run):
         (["audit", "shop.work:sound", "--workers", "-1"], "workers must be"),
         (["audit", "shop.work:sound", "--spec", "flaot[3]"], "Did you mean float"),
         (["audit", "shop.work:sound", "--spec", "(float32[n 2], int64[])"], "quotes of its own"),
+        (["audit", "shop.work:sound", "--spec", "float32[n 2], int64[]"], "quotes of its own"),
         (["audit", "shop.work:sound", "--spec", "(open('made', 'w'),)"], "cannot read"),
         (["verify", "shop.work:plain"], "has no contract"),
         (["verify", "shop.work:rows", "--sizes", "h"], "NAME=SIZE"),

@@ -176,8 +176,8 @@ def test_view_that_changes_the_batch_is_found():
         (lambda: nn.LayerNorm(10).double(), "float[*batch d]", "d was 10"),
         (lambda: nn.GRU(6, 4, batch_first=True), "self.dtype[b t d]", "d was 6"),
         (lambda: nn.Conv2d(1, 2, 3), "float[b c h w]", "c was 1"),
-        (lambda: nn.Conv1d(1, 2, 400, 160), "float[b 1 t]", "not run with t = 1"),
-        (lambda: nn.Conv1d(2, 2, 2), "float[b 2 t]", "not run with t = 1"),
+        (lambda: nn.Conv1d(1, 2, 400, 160), "float[b 1 t]", "fails with t = 1"),
+        (lambda: nn.Conv1d(2, 2, 2), "float[b 2 t]", "fails with t = 1"),
     ],
 )
 def test_sizes_that_the_weights_fix_are_found_and_told(make, spec, note):
@@ -442,3 +442,19 @@ def test_bad_input_is_refused(target, options, error, says):
     with pytest.raises(error, match=says) as caught:
         tc.verify(target, **{"backend": "numpy", **options})
     assert not isinstance(caught.value, tc.ContractError)
+
+
+def test_model_that_needs_even_sides_passes_with_a_note():
+    declare = tc.contract("float32[b 3 h w]", returns="float32[b 3 h w]")
+    halving = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.ConvTranspose2d(4, 3, 2, 2))
+    assert "It fails on odd sides" in str(tc.verify(declare(halving)))
+    assert "odd" not in str(tc.verify(declare(nn.Conv2d(3, 3, 3, padding=1))))
+
+
+def test_batch_that_is_written_into_the_body_is_asked_for():
+    @tc.contract("float32[b t 8]")
+    def run(x):
+        return nn.GRU(8, 8, batch_first=True)(x, torch.zeros(1, 32, 8))
+
+    with pytest.raises(tc.ContractError, match="'b': ..."):
+        tc.verify(run, backend="torch")

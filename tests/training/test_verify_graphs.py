@@ -167,3 +167,17 @@ def test_jax_function_jitted_or_not():
         tc.ContractError, match=r"^Contract violated in .*: return .*\s+verify tried b = 3"
     ):
         tc.verify(jax.jit(shift))
+
+
+def test_model_whose_init_takes_no_keywords_stays_unbuilt():
+    @tc.contract("float32[b d]", returns="float32[b 3]")
+    class Head(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(3)
+
+        def call(self, x):
+            return self.dense(x)
+
+    assert not tc.verify(model := Head()).notes and not model.built
+    assert model(np.ones((2, 20), "f")).shape == (2, 3)

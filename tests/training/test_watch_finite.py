@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import types
 
 import pytest
 import torch
@@ -288,3 +289,59 @@ def test_gradients_off_the_cpu_take_the_same_verdict():
         "inf",
         "NaN",
     ]
+
+
+class Result:
+    def __init__(self, mean):
+        self.mean = mean
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: torch.distributions.Normal(x, 1.0, validate_args=False),
+        lambda x: (torch.distributions.Normal(x, 1.0, validate_args=False), torch.ones(len(x))),
+        lambda x: types.SimpleNamespace(mean=x),
+        Result,
+    ],
+    ids=["distribution", "beside a tensor", "namespace", "object"],
+)
+def test_an_output_that_holds_its_tensors_is_checked(wrap):
+    sound, spoiled = (nn.Sequential(Around(f), Apply(wrap)) for f in (torch.tanh, log_of_negative))
+    with tc.watch(sound), torch.no_grad():
+        sound(torch.randn(2, 4))
+    with violation("0.body.middle", "value"), tc.watch(spoiled), torch.no_grad():
+        spoiled(torch.randn(2, 4))
+
+
+def test_a_call_by_forward_is_told_of_and_a_call_of_a_part_is_not():
+    model = Around()
+    with pytest.warns(tc.UncheckedWarning, match=r"Around\.forward") as seen, tc.watch(model):
+        for _ in range(2):
+            model.forward(torch.randn(2, 4))
+    assert len(seen) == 1
+    with tc.watch(model):
+        model.first(torch.randn(2, 4))
+
+
+def test_a_nan_made_between_calls_is_not_laid_on_the_data():
+    model = Around()
+    with violation("last", "value", "already holds NaN") as caught, tc.watch(model):
+        model.last(log_of_negative(model.first(torch.randn(2, 4))))
+    assert "data" not in str(caught.value)
+
+
+def test_no_sample_is_named_where_rows_are_not_samples():
+    steps = torch.zeros(7, 2, 4)
+    steps[5, 1, 0] = torch.nan
+    packed = nn.utils.rnn.pack_padded_sequence(steps, [7, 7])
+    for model, given in ((nn.LSTM(4, 8), steps), (nn.LSTM(4, 8, batch_first=True), packed)):
+        with violation("LSTM", "value", "holds NaN") as caught, tc.watch(model):
+            model(given)
+        assert "of the batch" not in str(caught.value)
+
+
+def test_an_infinity_that_may_be_meant_gets_the_way_out():
+    model = Apply(lambda x: x.masked_fill(x > 0, torch.inf))
+    with violation("Apply", "value", "finite=False"), tc.watch(model):
+        model(torch.ones(2, 4))
