@@ -58,6 +58,14 @@ def building_symbolically() -> bool:
     return scope is not None and bool(scope.in_symbolic_scope())
 
 
+def in_half_precision(facts: Facts) -> bool:
+    """Whether autocast or Keras's policy has the code around this tensor compute in 16 bits."""
+    keras = sys.modules.get("keras")
+    if keras is not None and str(keras.config.dtype_policy().compute_dtype).endswith("16"):
+        return True
+    return any(facts.backend.interchangeable(facts, half) for half in ("float16", "bfloat16"))
+
+
 @machinery
 def building_tensorflow_graph() -> bool:
     """Whether TensorFlow is tracing, the one place where a contract has work to do in "off"."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -122,6 +123,10 @@ class Backend:
     def show_size(self, size: Unknown) -> str:
         return "?"
 
+    def is_in_reach(self, size: Unknown) -> bool:
+        """Whether the graph being traced can use `size`, which an earlier check has bound."""
+        return True
+
     def native_size(self, size: Unknown) -> Any:
         """`size` as the framework's own code would hold it."""
         return None
@@ -140,12 +145,21 @@ class Backend:
         """Whether `refine` can give this tensor a shape."""
         return False
 
-    def refine(self, facts: Facts, shape: tuple[int | None, ...] | None, gate: Any) -> Any:
-        """A stand-in that has the static `shape` and waits for `gate`, or the tensor itself."""
+    def refine(
+        self, facts: Facts, shape: tuple[int | None, ...] | None, gate: Any, others: Sequence[Any]
+    ) -> Any:
+        """A stand-in that has the static `shape` and waits for `gate`, or the tensor itself.
+
+        `others` are the tensors that are checked along with it.
+        """
         return facts.value
 
     def rewrap(self, target: Any, wrap: Callable[[Any], Any]) -> Any:
         """A compiled function of this framework with `wrap` applied inside it, else `None`."""
+        return None
+
+    def signature_of(self, instance: Any) -> inspect.Signature | None:
+        """The parameters that a module really takes, if its entry only passes them on."""
         return None
 
     def adopt(

@@ -43,7 +43,7 @@ def _stored(value: Any) -> Any:
 def _device(array: Any) -> Device | None:
     if isinstance(array, jax.core.Tracer):
         return None
-    first, *others = array.devices()
+    first, *others = array.sharding.device_set  # which a donated array still has
     kind = "cuda" if first.platform == "gpu" else first.platform
     return Device(kind, None if others else first.id)
 

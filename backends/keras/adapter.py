@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from tensor_contracts.backends import lookup
-from tensor_contracts.backends.protocol import RAGGED, Backend, Device, Facts
+from tensor_contracts.backends.protocol import RAGGED, Backend, Device, Facts, Unchecked
 from tensor_contracts.backends.unknown import Unknown
 
 
@@ -34,7 +35,16 @@ class Keras(Backend):
     def device_of(self, value: Any) -> Device | None:
         weights = value.weights if isinstance(value, keras.Layer) else ()
         facts = self.describe(weights[0]) if weights else None
+        if facts is not None and facts.device is None:
+            raise Unchecked("the device of the layer's weights is not known in a trace")
         return None if facts is None else facts.device
+
+    def adopt(
+        self, instance: Any, methods: tuple[str, ...], dropped: Callable[[str], None]
+    ) -> dict[str, Callable[..., Any]]:
+        if methods and isinstance(instance, keras.Model):  # its steps were traced without them
+            instance.train_function = instance.test_function = instance.predict_function = None
+        return {}
 
     def values_are(self, facts: Facts) -> str:
         return "absent"

@@ -19,7 +19,7 @@ from tensor_contracts.backends.protocol import (
     FastAccess,
     Unchecked,
 )
-from tensor_contracts.backends.tensorflow import graph, private
+from tensor_contracts.backends.tensorflow import gradients, graph, private
 from tensor_contracts.backends.unknown import Unknown
 from tensor_contracts.backends.values import ValueTest
 
@@ -136,6 +136,14 @@ class TensorFlow(Backend):
                     value = value.to_tensor() if last else value.values
         return numpy.native(np.asarray(private.view(value)))
 
+    def is_in_reach(self, size: Unknown) -> bool:
+        graphs, current = [], tf.compat.v1.get_default_graph() if private.in_graph() else None
+        while current is not None:
+            graphs.append(current)
+            current = getattr(current, "outer_graph", None)
+        tensors = (leaf.args[0] for leaf in size.leaves())
+        return all(one.graph in graphs for one in tensors if tf.is_symbolic_tensor(one))
+
     def native_size(self, size: Unknown) -> Any:
         return graph.size_in_graph(size)
 
@@ -149,7 +157,9 @@ class TensorFlow(Backend):
     def takes_static_shapes(self, facts: Facts) -> bool:
         return bool(tf.is_symbolic_tensor(facts.value))
 
-    def refine(self, facts: Facts, shape: tuple[int | None, ...] | None, gate: Any) -> Any:
+    def refine(
+        self, facts: Facts, shape: tuple[int | None, ...] | None, gate: Any, others: Sequence[Any]
+    ) -> Any:
         tensor = facts.value
         gains = (
             shape is not None
@@ -158,8 +168,10 @@ class TensorFlow(Backend):
         )
         if not gains and (gate is None or private.runs_every_assert()):
             return tensor
+        if gradients.feeds(tensor, others):
+            return tensor
         # Not ensure_shape, which TFLite cannot convert; and never set_shape on the caller's tensor.
-        with tf.control_dependencies(gate or []):
+        with tf.control_dependencies(gate or []), gradients.on_paused_tapes():
             stand_in = tf.identity(tensor)
         if gains:
             stand_in.set_shape(shape)

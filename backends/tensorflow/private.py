@@ -42,6 +42,16 @@ def runs_every_assert() -> bool:
     return bool(getattr(tf.compat.v1.get_default_graph(), "_add_control_dependencies", False))
 
 
+def is_older(op: Any, than: Any) -> bool:
+    """Whether `op` was surely made before the other operation of its graph."""
+    return bool(getattr(op, "_id", 0) < getattr(than, "_id", 0))
+
+
+def is_paused(tape: Any) -> bool:
+    """Whether a gradient tape holds a recording, and is not adding to it."""
+    return getattr(tape, "_tape", None) is not None and not getattr(tape, "_recording", True)
+
+
 def shape_is_a_claim(tensor: Any) -> bool:
     """Whether the static shape goes back, unchanged, to the output of a `py_function`."""
     for _ in range(_MAX_STEPS_FROM_A_CLAIM):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -196,6 +197,14 @@ class Torch(Backend):
             graph.assert_all(made)
         else:
             tracing.outbox.checks += made
+
+    def signature_of(self, instance: Any) -> inspect.Signature | None:
+        inner = private.compiled_module(instance) if isinstance(instance, torch.nn.Module) else None
+        if isinstance(instance, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
+            inner = instance.module
+        return (
+            None if inner is None else self.signature_of(inner) or inspect.signature(inner.forward)
+        )
 
     def adopt(
         self, instance: Any, methods: tuple[str, ...], dropped: Callable[[str], None]

@@ -58,7 +58,7 @@ def compute(made: Any) -> Any:
         kind, ranges, total, axis, tolerance = made[2]
         ranges = tuple([(compute(low), a, compute(high), b) for low, a, high, b in ranges])
         test = ValueTest(kind, ranges, compute(total), axis, tolerance)
-        return holds(torch.as_tensor(made[1]).detach(), test)
+        return holds(_as_tensor(made[1]), test)
     args = [compute(arg) for arg in made[1:]]
     if any(isinstance(arg, torch.Tensor) for arg in args) and op in ("and", "or", "where"):
         args = [a if isinstance(a, torch.Tensor) else torch.scalar_tensor(a).long() for a in args]
@@ -66,6 +66,15 @@ def compute(made: Any) -> Any:
             return torch.where(args[0].bool(), args[1], args[2])
         return args[0].bool() & args[1].bool() if op == "and" else args[0].bool() | args[1].bool()
     return SYMBOLIC_OPERATORS[op](*args)
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+        return torch.as_tensor(value).detach()
+    # torch.as_tensor would fix a symbolic number at its value, and so compile again for each.
+    whole = isinstance(value, (int, torch.SymInt))
+    one = torch.ones((), dtype=torch.int64 if whole else torch.float64, device="cpu")
+    return one * value  # type: ignore[operator, return-value]
 
 
 def holds(tensor: torch.Tensor, test: ValueTest) -> torch.Tensor:

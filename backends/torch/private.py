@@ -132,6 +132,12 @@ def leftmost_parameter(module: Any) -> Any:
         return own[name]
 
 
+def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
+    """What `torch.compile` made `module` of, if it did."""
+    inner: torch.nn.Module | None = module._modules.get("_orig_mod")
+    return inner
+
+
 def is_offloaded(module: torch.nn.Module) -> bool:
     """Whether Accelerate keeps weights of `module` on `meta` until their layer runs."""
     return any(hasattr(part, "_hf_hook") for part in module.modules())

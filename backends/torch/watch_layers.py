@@ -18,9 +18,7 @@ _RANKS = {"1d": 3, "2d": 4, "3d": 5}
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model beneath `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
-    inner = (
-        module.module if isinstance(module, _PARALLEL) else watch_private.compiled_module(module)
-    )
+    inner = module.module if isinstance(module, _PARALLEL) else private.compiled_module(module)
     return module if inner is None else unwrapped(inner)
 
 

@@ -80,12 +80,6 @@ def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
-def compiled_module(module: nn.Module) -> nn.Module | None:
-    """What `torch.compile` made `module` of, if it did."""
-    inner: nn.Module | None = module._modules.get("_orig_mod")
-    return inner
-
-
 def plain_name(name: str) -> str:
     """A dotted name without the parts that compiling, sharding and checkpointing add."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

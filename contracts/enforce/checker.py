@@ -67,10 +67,16 @@ class Checker:
         schedule = schedule or self.schedule
         verdict = Verdict(self.declaration, {}, schedule.due(), title, index, context)
         schedule.advance()
-        bound = verdict.matcher.bindings.sizes
+        bound, unusable = verdict.matcher.bindings.sizes, set()
         for key, given in sizes.items():
             size = self._as_given(key, given)
-            if size is not None:
+            parts = size if isinstance(size, tuple) else (size,)
+            if not all(x.backend.is_in_reach(x) for x in parts if isinstance(x, Unknown)):
+                why = f"the size {key}: it was bound in another branch, loop or graph"
+                unusable.add(key)
+                if verdict.mode != "off" and any(key in use.names for use in self._uses):
+                    warn_unchecked(self.declaration, title(), [((title(), why), why)])
+            elif size is not None:
                 bound[key] = Binding(size, (origins or {}).get(key, "as given"))
             elif verdict.mode != "off" and not verdict.matcher.building:
                 why = f"the size {key}: it was given as None. In a graph, pass tf.shape(x)[0]"
@@ -82,7 +88,7 @@ class Checker:
         new = {
             key: one.size
             for key, one in bound.items()
-            if isinstance(key, str) and sizes.get(key) is None
+            if isinstance(key, str) and (sizes.get(key) is None or key in unusable)
         }
         return stand_in, new
 

@@ -72,7 +72,7 @@ def apply(target: Any, terms: Terms, is_method: bool = False) -> Any:
     if compiled is not None:
         return compiled
     name = instances.entry_method(type(target))
-    if name in ("forward", "call") and hasattr(target, "__dict__"):
+    if name in instances.ENTRIES and hasattr(target, "__dict__"):
         return instances.attach(target, name, terms)
     wrapper = wrap(target, terms, is_method)
     for attribute in dir(type(target)):  # such as jax.jit's lower, or lru_cache's cache_clear

@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from tensor_contracts.backends.protocol import RAGGED, Facts
+from tensor_contracts.backends.unknown import Unknown
 from tensor_contracts.backends.values import spans
 from tensor_contracts.enforce.bindings import Bindings, Claim, Comparison
 from tensor_contracts.enforce.matcher import Matcher
@@ -46,12 +47,18 @@ def hints_for(matcher: Matcher) -> list[str]:
     return [hint for hint in dict.fromkeys(hints.values()) if hint]
 
 
+def _examples(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`shape`, with the sizes of the inputs that are being traced in place of symbolic ones."""
+    shown = (size.backend.show_size(size) if isinstance(size, Unknown) else "" for size in shape)
+    return tuple(int(x) if x.isdecimal() else size for x, size in zip(shown, shape, strict=True))
+
+
 class _Case:
     """One fault on one tensor, and the means to ask what else would have passed."""
 
     def __init__(self, matcher: Matcher, fault: Fault, spec: TensorSpec, facts: Facts) -> None:
         self.matcher, self.fault, self.spec, self.facts = matcher, fault, spec, facts
-        self.path, self.shape = str(fault.seen.place), facts.shape or ()
+        self.path, self.shape = str(fault.seen.place), _examples(facts.shape or ())
         self.is_result = fault.seen.place.root == "return"
 
     def others(self) -> Iterator[tuple[Seen, TensorSpec, tuple[Any, ...]]]:
@@ -63,7 +70,7 @@ class _Case:
                 and shape is not None
             ):
                 if seen.node.takes_rank(len(shape)) and RAGGED not in shape:
-                    yield seen, seen.node, shape
+                    yield seen, seen.node, _examples(shape)
 
     def fits(self, shape: tuple[Any, ...]) -> bool:
         """Whether the tensor would pass with `shape`, the others being as they are."""
@@ -165,6 +172,8 @@ def _channels(case: _Case) -> str | None:
 def _swapped_axes(case: _Case) -> str | None:
     for i, j in combinations(range(len(case.shape)), 2):
         order = [j if k == i else i if k == j else k for k in range(len(case.shape))]
+        if isinstance(case.shape[i], Unknown) or isinstance(case.shape[j], Unknown):
+            continue  # an open size would fit anywhere
         if case.shape[i] != case.shape[j] and case.fits(tuple(case.shape[k] for k in order)):
             cure = case.call("permute", ", ".join(map(str, order)))
             return f"Axes {i} and {j} of {case.path} look swapped. Did you mean {cure}?"
@@ -252,6 +261,15 @@ def _counted_from_one(case: _Case) -> str | None:
     return None
 
 
+def _coarse_sums(case: _Case) -> str | None:
+    found = case.fault.evidence
+    if found is None or found.test.kind != "sums" or case.facts.dtype != "float32":
+        return None
+    if not (abs(found.array.sum(found.test.axis) - found.test.total) < 1e-2).all():
+        return None
+    return "The sums are nearly right. If they were made in half precision, check before the cast."
+
+
 def _swapped_arguments(matcher: Matcher) -> str | None:
     arguments = [seen for seen in matcher.seen if not seen.place.trail and seen.facts]
     at_fault = {fault.seen for fault in matcher.faults}
@@ -271,5 +289,5 @@ _RULES: dict[str, tuple[Callable[[_Case], str | None], ...]] = {
     "rank": (_stray_axis, _one_hot, _missing_axis),
     "shape": (_stray_axis_in_a_run, _channels, _swapped_axes, _ragged_list, _grown_batch),
     "dtype": (_numpy_float64,),
-    "value": (_byte_range, _counted_from_one),
+    "value": (_byte_range, _counted_from_one, _coarse_sums),
 }

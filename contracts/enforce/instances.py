@@ -9,16 +9,19 @@ from collections.abc import Callable
 from typing import Any
 
 from tensor_contracts.backends.lookup import backend_of
+from tensor_contracts.enforce.parameters import MANY_KEYWORDS, MANY_POSITIONS
 from tensor_contracts.enforce.terms import Terms
 from tensor_contracts.enforce.verdict import warn_unchecked
-from tensor_contracts.enforce.wrapper import contract_of, wrap
+from tensor_contracts.enforce.wrapper import Contract, contract_of, wrap
+from tensor_contracts.spec.errors import SpecError
 
+ENTRIES = ("forward", "call", "update_state")
 _HELD = "_tensor_contracts"
 
 
 def entry_method(cls: type) -> str | None:
-    """The method that does a class's work: its `forward`, `call` or `__call__`."""
-    for names in (("forward", "call"), ("__call__",)):
+    """The method that does a class's work: one of `ENTRIES`, or else `__call__`."""
+    for names in (ENTRIES, ("__call__",)):
         for base in cls.__mro__:
             for name in names:
                 if name in base.__dict__:
@@ -34,23 +37,36 @@ def attach(instance: Any, name: str, terms: Terms) -> Any:
     """Put a contract on the method `name` of `instance` alone."""
     own = instance.__dict__
     current = getattr(instance, name)
-    if isinstance(current, types.MethodType) and current.__self__ is instance:
+    signature = backend_of(instance).signature_of(instance)
+    if signature is None and isinstance(current, types.MethodType) and current.__self__ is instance:
         method = _wrap_shared(current.__func__, terms, True)
-    else:  # a library has set a function of its own on the instance
-        method = wrap(_as_method(current), terms, True)
+    else:  # a library has set a function of its own on the instance, or wrapped another module
+        method = wrap(_as_method(current, signature or inspect.signature(current)), terms, True)
+    contract = contract_of(method)
+    assert contract is not None
+    kinds = [slot.kind for slot in contract.parameters.slots.values()]
+    if (
+        kinds[-2:] == [MANY_POSITIONS, MANY_KEYWORDS]
+        and len(terms.positional) > 1 >= len(kinds) - 2
+    ):
+        raise SpecError(
+            f"{type(instance).__name__}.{name} takes only *args and **kwargs, so its arguments "
+            "cannot be told apart. Put the contract on the method that it calls."
+        )
     own[_HELD] = (*own.get(_HELD, ()), (name, terms))
     added = {name: method, "__reduce_ex__": _reduce}
-    added |= backend_of(instance).adopt(instance, tuple(added), functools.partial(_dropped, method))
+    added |= backend_of(instance).adopt(
+        instance, tuple(added), functools.partial(_dropped, contract)
+    )
     own.update({key: types.MethodType(function, instance) for key, function in added.items()})
     return instance
 
 
-def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _as_method(function: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
     @functools.wraps(function)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    signature = inspect.signature(function)
     first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     method.__dict__["__signature__"] = signature.replace(
         parameters=[first, *signature.parameters.values()]
@@ -58,9 +74,7 @@ def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _dropped(method: Callable[..., Any], why: str) -> None:
-    contract = contract_of(method)
-    assert contract is not None
+def _dropped(contract: Contract, why: str) -> None:
     warn_unchecked(contract.declaration, contract.declaration.title, [(why, why)])
 
 

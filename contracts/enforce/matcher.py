@@ -16,6 +16,7 @@ from tensor_contracts.enforce.ledger import MAX_FAULTS, Mark, Open, Skipped
 from tensor_contracts.enforce.places import Place, Seen, show_value
 from tensor_contracts.enforce.tensors import TensorMatcher
 from tensor_contracts.spec import nodes
+from tensor_contracts.spec.errors import did_you_mean
 from tensor_contracts.spec.nodes import Axis, Node, TensorSpec
 
 _MAX_LOOKAHEAD = 8  # choices; past that, each takes the first alternative that fits so far
@@ -137,7 +138,12 @@ class Matcher(TensorMatcher):
         except Exception as error:
             kind = "item" if isinstance(record, Mapping) else "attribute"
             return self._unreadable(Seen(place.at(kind, key), node, node, record, None), error)
+        faults = len(self.faults)
         self._walk(node, item, place.at(kind, key))
+        if self.faults[faults:] and isinstance(record, Mapping) and key not in record:
+            keys = [one for one in islice(record, 100) if isinstance(one, str)]
+            near = did_you_mean(str(key), keys)
+            self.faults[faults].sentence = f"{place} has no key {key!r}.{near}"
 
     def _unreadable(self, seen: Seen, error: Exception) -> None:
         raised = f"{type(error).__name__}: {str(error)[:100]}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensor_contracts.backends.lookup import building_symbolically
+from tensor_contracts.backends.lookup import building_symbolically, in_half_precision
 from tensor_contracts.backends.protocol import CPU, RAGGED, Backend, Device, Facts, Unchecked
 from tensor_contracts.backends.unknown import Unknown, apply
 from tensor_contracts.backends.values import ValueTest
@@ -249,10 +249,10 @@ class TensorMatcher(Ledger):
             raise Undefined(f"it holds {facts.dtype} values")
         if clause.kind == "sums" and rank is not None and not -rank <= clause.axis < rank:
             raise Undefined(f"it has rank {rank}")
-        test, where = (
-            values.make_test(clause, bounds, facts.dtype, rank),
-            facts.backend.values_are(facts),
-        )
+        # A softmax in half precision stays that coarse once it is cast to float32.
+        coarse = clause.kind == "sums" and facts.dtype == "float32" and in_half_precision(facts)
+        test = values.make_test(clause, bounds, "bfloat16" if coarse else facts.dtype, rank)
+        where = facts.backend.values_are(facts)
         if test is None or where == "absent":
             return None
         named = dict.fromkeys(b for b in clause.bounds if not isinstance(b, (int, float)))

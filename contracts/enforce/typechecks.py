@@ -42,6 +42,7 @@ except ImportError as error:
     ) from error
 
 _MAX_TEXT = 80
+_MAX_ITEMS = 256
 
 # For each guard, beartype's checks of the arguments and of the result. Dynamo traces them only if
 # it has a path to them, which it may lack for the guard itself.
@@ -274,8 +275,12 @@ def _classes_of(hint: Any) -> tuple[type, ...]:
     return (*members, *[int] * (float in members))
 
 
-def _passes_for(value: Any) -> list[Any]:
-    """`value`, and the Python number that a tracing framework may have made it from."""
+def _passes_for(value: Any, depth: int = 0) -> list[Any]:
+    """`value`, and last the same with the Python numbers that a tracing framework has replaced."""
+    if type(value) in (dict, list, tuple) and depth < 3 and len(value) <= _MAX_ITEMS:
+        if type(value) is dict:
+            return [value, {key: _passes_for(x, depth + 1)[-1] for key, x in value.items()}]
+        return [value, type(value)(_passes_for(x, depth + 1)[-1] for x in value)]
     try:
         facts = describe(value)
         if facts is None or facts.shape != ():

@@ -131,15 +131,15 @@ class Verdict:
         rows = [
             row for row in rows if row.facts and row.facts.backend.takes_static_shapes(row.facts)
         ]
+        tensors = [row.value for row in rows]
         refined: dict[int, Any] = {}  # a tensor that is passed twice stays one tensor
         for row in rows:
             assert row.facts is not None
             facts = row.facts._replace(value=refined.get(id(row.value), row.value))
             shape = _static_shape(shapes.get(row, {}), facts.shape)
             if row.facts.value is row.value:
-                refined[id(row.value)] = facts.backend.refine(
-                    facts, shape, self.gates.get(facts.backend)
-                )
+                gate = self.gates.get(facts.backend)
+                refined[id(row.value)] = facts.backend.refine(facts, shape, gate, tensors)
         changed: dict[str, Any] = {}
         for row in rows:
             new, (root, trail, *_) = refined.get(id(row.value), row.value), row.place

@@ -36,7 +36,7 @@ def without_specs(hint: Any, scope: Scope, declared: bool, seen: tuple[Any, ...]
         )
     if jaxtyping.is_array(hint) or jaxtyping.is_tree(hint) or (declared and is_array_type(hint)):
         return Any
-    if getattr(hint, "_name", None) in _SAY_NOTHING_OF_A_VALUE:
+    if isinstance(hint, Spec) or getattr(hint, "_name", None) in _SAY_NOTHING_OF_A_VALUE:
         return Any
     if declared and origin not in UNIONS and not isinstance(origin or hint, type):
         return Any  # a type variable, say, whose bound may hold the spec

@@ -39,7 +39,9 @@ class ExpressionParser(Scanner):
                 raise self.error("This divides by zero.", at)
             left = self._operation(operator, left, right)
         if self.token == "/":
-            raise self.error("Sizes are whole numbers. Did you mean //?")
+            raise self.error(
+                "Sizes are whole numbers. Did you mean //? A bound may be a decimal, as 0.5."
+            )
         return left
 
     def _operation(self, operator: str, left: Size, right: Size) -> Size:

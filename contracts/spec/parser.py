@@ -127,6 +127,8 @@ class _Parser(ExpressionParser):
             raise self.error(f"{word} is ambiguous: write {dtypes.AMBIGUOUS[word]}.", at)
         if "[" not in self.text:
             raise self._no_brackets(at)
+        if word in ("optional", "union"):
+            raise self.error("Join alternatives with |, as in float[b c] | None.", at)
         near = did_you_mean(word, dtypes.SPELLINGS) or " Leave the dtype out to allow any."
         raise self.error(f"Unknown dtype {word[:30]!r}.{near}", at)
 

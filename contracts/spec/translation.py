@@ -128,6 +128,8 @@ class Translator:
         self._steps += 1
         if self._levels and self._steps > _MAX_STEPS:
             raise _TooLarge
+        if isinstance(hint, Spec):
+            return self._annotated(Any, (hint,), where)
         if jaxtyping.is_array(hint):
             array = jaxtyping.translate(hint, where.readable, self._renamed, where.mapped)
             self.single |= array.single

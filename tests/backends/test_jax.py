@@ -104,3 +104,19 @@ def test_contract_above_jit_keeps_its_methods():
     assert function.lower(jnp.ones((2, 4)), jnp.ones((2, 4))).as_text()
     with violation("target"):
         function(jnp.ones((2, 4)), target=jnp.ones((1, 4)))
+
+
+def test_donated_argument_still_lends_its_dtype_and_device():
+    declare = tc.contract("[b]", returns="x.dtype[b] @x")
+    step = declare(jax.jit(lambda x: x + 1, donate_argnums=0))
+    assert step(step(step(jnp.zeros(2)))).tolist() == [3, 3]
+
+
+def test_traced_scalars_pass_for_numbers_inside_containers():
+    @tc.contract(types=True)
+    def scaled(rates: dict[str, float], counts: tuple[int, ...]):
+        return rates["a"] * counts[0]
+
+    assert jax.jit(scaled)({"a": 0.5}, (4,)) == 2
+    with violation("counts", "type"):
+        jax.jit(scaled)({"a": 0.5}, (0.5,))

@@ -145,3 +145,39 @@ def test_builds_trains_and_fails_on_every_backend(backend):
         print(keras.backend.backend())
     """
     assert python(program, KERAS_BACKEND=backend).stdout.split()[-1] == backend
+
+
+def test_contract_on_a_metric_holds_its_updates():
+    metric = tc.contract("real[b]", "float[b c]")(keras.metrics.SparseCategoricalAccuracy())
+    assert metric(np.arange(2), np.eye(2)) == 1
+    for update in (metric, metric.update_state):
+        with violation("y_pred"):
+            update(np.arange(2), np.eye(3))
+
+
+def test_contract_on_a_model_that_has_already_trained():
+    model, x = keras.Sequential([keras.layers.Dense(1)]), np.ones((2, 4), "f")
+    model.compile("sgd", "mse")
+    runs = (lambda: model.fit(x, x[:, :1], verbose=0), lambda: model.predict(x, verbose=0))
+    for run in runs:
+        run()
+    tc.contract("[b 99]")(model)
+    for run in runs:
+        with violation("inputs"):
+            run()
+
+
+def test_sums_under_a_mixed_policy():
+    @tc.contract(y_pred="float[b c] sums to 1 over c")
+    def loss(y_true, y_pred):
+        return keras.losses.sparse_categorical_crossentropy(y_true, y_pred)
+
+    keras.utils.set_random_seed(0)
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        model = keras.Sequential([keras.layers.Dense(50, "softmax")])
+        model.compile("sgd", loss)
+        history = model.fit(np.random.rand(32, 4), np.arange(32), verbose=0).history
+    finally:
+        keras.config.set_dtype_policy("float32")
+    assert np.isfinite(history["loss"]).all()

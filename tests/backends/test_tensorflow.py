@@ -329,3 +329,58 @@ def test_indexed_slices_and_variables_stay_what_they_are():
         return gradient.values
 
     assert step([0, 3]).shape == (2, 2)
+
+
+OPEN = [tf.TensorSpec([None, None])]
+
+
+def test_check_after_the_tape_has_closed_keeps_the_gradient():
+    weight = tf.Variable(1.0)
+
+    @tf.function(input_signature=OPEN)
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            y = x * weight
+        y = tc.check(y, "[b 4]")
+        assert y.shape[1] == 4
+        return tape.gradient(y, weight)
+
+    assert gradient(tf.ones((2, 4))) == 8
+
+
+@pytest.mark.parametrize("by_tape", [False, True])
+def test_one_argument_can_be_differentiated_by_another(by_tape):
+    @tc.contract(x="float[b 4]", u="float[b]")
+    def slope(x, u, tape):
+        return tape.gradient(u, x) if by_tape else tf.gradients(u, x)[0]
+
+    @tf.function(input_signature=OPEN)
+    def run(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            u = tf.reduce_sum(x * x, 1)
+        return slope(x, u, tape)
+
+    assert run(tf.ones((1, 4))).numpy().tolist() == [[2] * 4]
+    with violation("x"):
+        run(tf.ones((1, 5)))
+
+
+def test_size_that_dims_bound_in_a_branch_is_bound_anew_outside_it():
+    @tf.function(input_signature=OPEN * 2)
+    def run(x, y):
+        dims = tc.Dims()
+        if tf.reduce_sum(x) > 0:
+            x = dims.check(x * 2, "[b d]")
+        return dims.check(x, "[b d]") + dims.check(y, "[b d]", name="y")
+
+    with pytest.warns(tc.UncheckedWarning, match="another branch"):
+        assert run(tf.ones((2, 1)), tf.ones((2, 1))).numpy().tolist() == [[3], [3]]
+    with violation("y"):
+        run(tf.ones((2, 1)), tf.ones((1, 1)))
+
+
+def test_open_size_gets_no_hint_of_swapped_axes():
+    with violation("pred", "shape") as caught:
+        traced(box_loss(), tf.TensorSpec([None, 3])).get_concrete_function()
+    assert "Hint" not in str(caught.value)

@@ -249,3 +249,15 @@ def test_random_state_and_gradients_are_untouched():
         return pred.grad, torch.rand(1)
 
     assert all(map(torch.equal, run(box_loss), run(box_loss.__wrapped__)))
+
+
+def test_sums_that_were_made_in_half_precision():
+    logits = torch.randn(64, 100, generator=torch.Generator().manual_seed(0))
+    upcast = logits.bfloat16().softmax(-1).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert tc.check(upcast, "[b c] sums to 1 over c") is upcast
+    with violation("value", "value", "half precision"):
+        tc.check(upcast, "[b c] sums to 1 over c")
+    with violation("value", "value") as caught:
+        tc.check(logits.softmax(0), "[b c] sums to 1 over c")
+    assert "Hint" not in str(caught.value)

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+import torch._dynamo.testing
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -274,3 +275,49 @@ def test_first_use_of_the_package_may_be_inside_a_trace():
         print(first([torch.ones(1), torch.ones(1)]).item())
     """)
     assert done.stdout == "2.0\n"
+
+
+@pytest.mark.parametrize(
+    ("spec", "values", "bad"),
+    [
+        ("float[] in (0, 1)", [i / 20 for i in range(1, 14)], 1.5),
+        ("int[] in [2, 20)", range(2, 15), 25),
+    ],
+)
+def test_value_clause_on_a_python_number_adds_no_compile(spec, values, bad):
+    x, counts = torch.ones(2), []
+    for declare in (lambda f: f, tc.contract(scale=spec)):
+        torch.compiler.reset()
+        counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+        run = torch.compile(declare(lambda x, scale: x * scale), fullgraph=True, backend=counter)
+        assert all(torch.equal(run(x, value), x * value) for value in values)
+        counts.append(counter.frame_count)
+    assert counts[0] == counts[1]
+    with violation("scale"):
+        run(x, bad)
+
+
+def test_hints_go_by_the_real_sizes_behind_symbolic_ones():
+    run, _ = compile_counting(tc.contract("[b c]", "[b c]")(lambda x, y: x), dynamic=True)
+    for shape, hinted in (((6, 3), False), ((3, 5), True)):
+        with violation("y") as caught:
+            run(torch.ones(5, 3), torch.ones(shape))
+        assert ("look swapped" in str(caught.value)) == hinted
+
+
+@pytest.mark.parametrize("wrap", [lambda m: compile_counting(m)[0], nn.DataParallel])
+def test_contract_on_a_wrapped_module_has_the_parameters_of_the_module(wrap):
+    model = tc.contract("[b 3]", "[b 4]")(wrap(nn.Bilinear(3, 4, 1)))
+    assert model(torch.ones(2, 3), torch.ones(2, 4)).shape == (2, 1)
+    with violation("input2", "shape"):
+        model(torch.ones(2, 3), input2=torch.ones(1, 4))
+
+
+def test_module_that_hides_its_parameters_is_refused_positional_specs():
+    class Relay(nn.Module):
+        def forward(self, *args, **kwargs):
+            return args[0]
+
+    with pytest.raises(tc.SpecError, match="cannot be told apart"):
+        tc.contract("[b 3]", "[b 4]")(Relay())
+    assert tc.contract("[b 3]")(Relay())(torch.ones(2, 3)).shape == (2, 3)

@@ -106,3 +106,9 @@ def test_batch_that_grew_by_a_whole_factor():
 
 def test_hint_speaks_the_frameworks_language():
     assert "x.permute(2, 0, 1)" in text(tc.contract("[3 h w]")(lambda x: x), torch.ones(8, 8, 3))
+
+
+def test_missing_key_is_called_that():
+    with pytest.raises(tc.ContractError, match=r"value has no key 'lable'\. Did you mean label\?"):
+        tc.check({"label": 1}, {"lable": "int[]"})
+    assert tc.check({"label": 1}, {"lable": "int[] | None"}) == {"label": 1}

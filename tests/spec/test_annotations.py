@@ -303,3 +303,22 @@ def test_type_alias_with_parameters():
     function(GOOD, (GOOD, GOOD))
     with violation("x[1]", "shape"):
         function(GOOD, (GOOD, BAD))
+
+
+@pytest.mark.parametrize("types", [False, True])
+def test_spec_may_be_the_whole_annotation(types):
+    row = tc.Spec("float[3]")
+
+    @tc.contract(types=types)
+    def count(first: row, rest: list[row], more: tc.Each(row) = ()):
+        return 1 + len(rest) + len(more)
+
+    good, bad = np.ones(3), np.ones(4)
+    assert count(good, [good], [good]) == 3
+    for path, args in (
+        ("first", (bad, [])),
+        ("rest[0]", (good, [bad])),
+        ("more[0]", (good, [], [bad])),
+    ):
+        with violation(path, "shape"):
+            count(*args)

@@ -52,6 +52,7 @@ MALFORMED = [
     ("^i8[b]", "int8 or int64"),
     ("^pytorch.float32[b]", "Did you mean torch?"),
     ("float32^", "Did you mean float32[...]?"),
+    ("^Optional[float[b]]", "Join alternatives with |"),
     ("^b c", "Did you mean [b c]?"),
     ("float^(b, c)", "Did you mean float[b, c]?"),
     ("^", "square brackets"),
