@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tensor_contracts.data.audit import audit as audit
+    from tensor_contracts.data.audit.audit import audit as audit
     from tensor_contracts.data.collate import collate as collate
     from tensor_contracts.data.dataset import dataset as dataset
     from tensor_contracts.data.sampler import BucketSampler as BucketSampler
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from tensor_contracts.spec.errors import SpecError as SpecError
     from tensor_contracts.spec.structures import Each as Each
     from tensor_contracts.spec.structures import Spec as Spec
-    from tensor_contracts.training.verify import verify as verify
-    from tensor_contracts.training.watch import watch as watch
+    from tensor_contracts.training.verify.verify import verify as verify
+    from tensor_contracts.training.watch.watch import watch as watch
 else:
     # Each name loads on first use: pytest imports this package in every run, for its plugin.
     _HOMES = {
@@ -36,11 +36,11 @@ else:
         "configure": "enforce.settings",
         "contract": "enforce.decorator",
         "BucketSampler": "data.sampler",
-        "audit": "data.audit",
+        "audit": "data.audit.audit",
         "collate": "data.collate",
         "dataset": "data.dataset",
-        "watch": "training.watch",
-        "verify": "training.verify",
+        "watch": "training.watch.watch",
+        "verify": "training.verify.verify",
         "install_import_hook": "integrations.import_hook",
     }
     __all__ = sorted(_HOMES)

@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _audit(options: argparse.Namespace) -> int:
     from tensor_contracts.backends.datasets import ranks
-    from tensor_contracts.data.audit_report import as_data
+    from tensor_contracts.data.audit.report import as_data
 
     with _printing_to_stderr() if options.json else contextlib.nullcontext():
         spec = None if options.spec is None else spec_from(options.spec)
@@ -97,7 +97,7 @@ def _holds_samples(source: Any) -> bool:
 
 
 def _verify(options: argparse.Namespace) -> int:
-    from tensor_contracts.training.verify_target import contract_on
+    from tensor_contracts.training.verify.target import contract_on
 
     sizes, target = sizes_from(options.sizes), load(options.target)
     is_factory = inspect.isfunction(target) and contract_on(target) is None

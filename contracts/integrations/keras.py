@@ -10,8 +10,8 @@ from typing import Any
 
 import keras
 
-from tensor_contracts.backends.keras.watch import KerasProbe
-from tensor_contracts.training import watch
+from tensor_contracts.backends.keras.watch.probe import KerasProbe
+from tensor_contracts.training.watch import watch
 
 __all__ = ["Watch"]
 

@@ -7,8 +7,8 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
-from tensor_contracts.backends.torch.watch import TorchProbe
-from tensor_contracts.training import watch
+from tensor_contracts.backends.torch.watch.probe import TorchProbe
+from tensor_contracts.training.watch import watch
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback

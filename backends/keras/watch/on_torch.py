@@ -1,0 +1,83 @@
+"""`watch` on Keras's PyTorch backend, where a layer is a module and the PyTorch probe serves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from tensor_contracts.backends.findings import Layer, Listener
+from tensor_contracts.backends.keras.watch import layers as watch_layers
+from tensor_contracts.backends.keras.watch.probe import KerasProbe
+from tensor_contracts.backends.torch.watch.layers import Layers
+from tensor_contracts.backends.torch.watch.probe import TorchProbe
+from tensor_contracts.backends.torch.watch.replay import Call
+
+
+class _Layers(Layers):
+    """PyTorch's view of the model, under Keras's names."""
+
+    def __init__(self, layers: watch_layers.Layers) -> None:
+        self._keras = layers
+        super().__init__(layers.model)
+
+    def refresh(self) -> None:
+        super().refresh()
+        self._keras.refresh()
+        self.modules = self._keras.named
+
+    def owner_of(self, tensor: Any) -> Any:
+        return self._keras.owner_of(
+            next((w for w in self._keras.model.weights if w.value is tensor), None)
+        )
+
+    def describe(
+        self, module: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Layer:
+        return self._keras.describe(module, args, kwargs)
+
+
+class _Modules(TorchProbe):
+    def __init__(self, outer: KerasProbe) -> None:
+        self._outer = outer
+        super().__init__(outer.model, (), outer.listener)
+        self.passes_through = lambda module: not outer.is_on()
+
+    def layers_of(self, model: Any) -> Layers:
+        return _Layers(self._outer.layers)
+
+    def failed(self, error: Exception, call: Call) -> None:
+        """Keras's own probe explains these, since Keras filters the traceback."""
+
+    def search(self, function: Callable[..., Any], *args: Any) -> Any:
+        thread = self._outer.thread
+        thread.searching = True
+        try:
+            with keras.StatelessScope():
+                return super().search(function, *args)
+        finally:
+            thread.searching = False
+
+    def expects_overflow(self) -> bool:
+        optimizers = (*self._outer.optimizers, getattr(self._outer.model, "optimizer", None))
+        scaling = any(isinstance(one, keras.optimizers.LossScaleOptimizer) for one in optimizers)
+        return scaling or super().expects_overflow()
+
+
+class TorchBackedProbe(KerasProbe):
+    def __init__(self, model: Any, optimizers: Sequence[Any], listener: Listener) -> None:
+        super().__init__(model, optimizers, listener)
+        self._modules = _Modules(self)
+
+    def attach(self) -> None:
+        super().attach()
+        self._modules.attach()
+
+    def finish(self, error: BaseException | None) -> None:
+        super().finish(error)
+        self._modules.finish(error)
+
+    def detach(self) -> None:
+        self._modules.detach()
+        super().detach()

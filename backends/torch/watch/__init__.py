@@ -1,0 +1,1 @@
+"""The side of `watch` that is attached to a PyTorch model."""

@@ -1,0 +1,113 @@
+"""The layers of a watched PyTorch model: their names, their tensors and where those lie."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensor_contracts.backends import symptoms
+from tensor_contracts.backends.findings import Channels, Layer
+from tensor_contracts.backends.torch import private
+from tensor_contracts.backends.torch.watch import internals
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_RANKS = {"1d": 3, "2d": 4, "3d": 5}
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model beneath `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
+    inner = module.module if isinstance(module, _PARALLEL) else private.compiled_module(module)
+    return module if inner is None else unwrapped(inner)
+
+
+def _channels(module: Any) -> Channels | None:
+    if isinstance(module, nn.Linear):
+        return Channels(-1, module.in_features)
+    if isinstance(module, nn.LayerNorm) and module.normalized_shape:
+        return Channels(-1, module.normalized_shape[-1])
+    if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
+        return Channels(-1, module.input_size)
+    for name in ("in_channels", "num_features", "num_channels"):
+        size = vars(module).get(name)
+        stock = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch.nn"))
+        if isinstance(size, int) and stock is not nn.Module:
+            return Channels(1, size, _RANKS.get(stock.__name__[-2:]))
+    return None
+
+
+def _is_placed(tensor: Any) -> bool:
+    """A CPU scalar mixes with tensors on any device."""
+    return isinstance(tensor, torch.Tensor) and not (tensor.is_cpu and tensor.ndim == 0)
+
+
+class Layers:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modules: dict[int, tuple[str, nn.Module]] = {}
+        self._tables: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in the layers that were added, wrapped or replaced."""
+        named = [(internals.plain_name(k), one) for k, one in self.model.named_modules()]
+        self.modules = {id(module): (name, module) for name, module in named}
+        self.sharded = any(internals.is_sharded(module) for _, module in named)
+        # FSDP and Accelerate keep weights away from their layer's device until it runs.
+        parked = self.sharded or private.is_offloaded(self.model)
+        tables = [(module, internals.own_tensors(module)) for _, module in named]
+        self._tables = [(m, *own) for m, own in tables if not parked and sum(map(len, own)) > 1]
+
+    def __contains__(self, module: object) -> bool:
+        return id(module) in self.modules
+
+    def name_of(self, module: nn.Module) -> str:
+        return self.modules[id(module)][0] if module in self else ""
+
+    def weights(self, module: nn.Module) -> dict[str, Any]:
+        tables = internals.own_tensors(module)
+        return {name: one for table in tables for name, one in table.items() if one is not None}
+
+    def named_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        return [(internals.plain_name(k), one) for k, one in self.model.named_parameters()]
+
+    def owner_of(self, tensor: torch.Tensor) -> nn.Module:
+        modules = (module for _, module in self.modules.values())
+        owners = (m for m in modules if any(one is tensor for one in self.weights(m).values()))
+        return next(owners, self.model)
+
+    def describe(
+        self, module: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Layer:
+        return Layer(
+            self.name_of(module),
+            type(module).__name__.removeprefix("FSDP"),
+            symptoms.named_inputs(module.forward, args, kwargs or {}),
+            self.weights(module),
+            _channels(module),
+            module.num_embeddings if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) else None,
+        )
+
+    def scattered(self) -> nn.Module | None:
+        """The first layer whose own parameters and buffers lie on several devices."""
+        for module, parameters, buffers in self._tables:
+            tensors = (*parameters.values(), *buffers.values())
+            if len({one.device for one in tensors if one is not None}) > 1:
+                if len({one.device for one in tensors if _is_placed(one)}) > 1:
+                    return module
+        return None
+
+    def left_behind(
+        self, module: nn.Module, devices: set[torch.device]
+    ) -> list[tuple[nn.Module, str, torch.Tensor]]:
+        """The plain tensor attributes in `module` that lie on none of `devices`."""
+        return [
+            (owner, internals.plain_name(f"{self.name_of(owner)}.{path}").lstrip("."), tensor)
+            for owner in (module.modules() if devices else ())
+            for name, value in vars(owner).items()
+            if not any(value is table for table in internals.own_tensors(owner))
+            for path, tensor in symptoms.tensors_in(value, _is_placed, name)
+            if tensor.device not in devices and not isinstance(tensor, nn.Parameter)
+        ]

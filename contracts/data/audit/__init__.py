@@ -1,0 +1,1 @@
+"""Reading a whole dataset or loader, and reporting on it."""

@@ -1,0 +1,174 @@
+"""`tc.audit`: read a whole dataset or loader, and say all that is wrong with it."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tensor_contracts.backends import datasets
+from tensor_contracts.data.audit import findings
+from tensor_contracts.data.audit.causes import one_line
+from tensor_contracts.data.audit.inference import infer, is_rare
+from tensor_contracts.data.audit.passes import Epoch, Passes, Reading
+from tensor_contracts.data.audit.report import Report
+from tensor_contracts.data.audit.tally import Tally, contract_for
+from tensor_contracts.data.origins import name_of
+from tensor_contracts.data.sampler import BucketSampler, whole_number
+from tensor_contracts.enforce import frames
+from tensor_contracts.enforce.errors import UncheckedWarning
+from tensor_contracts.spec.structures import Written, spec_of, written
+
+if TYPE_CHECKING:
+    from tensor_contracts.spec.structures import SpecLike
+
+
+def audit(
+    source: Any, spec: SpecLike = None, *, workers: int = 0, limit: int | None = None
+) -> Report:
+    """Read all of a dataset or loader, never stopping at a bad sample, and report on it.
+
+    With no `spec` it takes the dataset's own, or infers one and points at the outliers. `workers`
+    are `DataLoader` workers; `limit` counts what the source yields. Ctrl-C gives the report so far.
+    In a `torch.distributed` job every rank must call it, and each gets the merged report.
+    """
+    form = None if spec is None else written(spec)
+    if form is not None:
+        contract_for(form)  # so that a faulty spec is refused before anything is read
+    source = source() if inspect.isgeneratorfunction(source) else source
+    limit = None if limit is None else whole_number(limit, "limit", 1)
+    passes = Passes(form, whole_number(workers, "workers", 0), limit)
+    _refuse_misuse(source, workers, limit)
+    try:
+        passes.read(source)
+    except KeyboardInterrupt:
+        passes.reading.interrupted = True
+    reading, epochs = _merged(passes.reading)
+    nothing = not reading.samples.checked or any(not epoch.yielded for epoch in epochs[:1])
+    if nothing and not reading.interrupted:
+        raise ValueError(f"There is nothing to audit: {name_of(source)} is empty.")
+    return _report(source, reading, epochs)
+
+
+def _refuse_misuse(source: Any, workers: int, limit: int | None) -> None:
+    cls = source.__class__
+    if isinstance(source, type):
+        raise TypeError(f"audit takes a dataset, not its class. Did you mean {source.__name__}()?")
+    if isinstance(source, Mapping):
+        raise TypeError(
+            f"audit takes one dataset, not a {cls.__name__}. Pass one of its values, such as a "
+            "split; or, if they are samples, list(source.values())."
+        )
+    readable = datasets.is_map_style(cls) or getattr(cls, "__iter__", None)
+    if isinstance(source, (str, bytes, os.PathLike)) or not readable:
+        raise TypeError(f"audit takes a dataset or a loader, not a {cls.__name__}.")
+    if limit is None and datasets.is_endless(source):
+        raise ValueError(f"The audit of {name_of(source)} would never end. Give it a limit.")
+    if workers and importlib.util.find_spec("torch") is None:
+        raise ValueError("workers are those of PyTorch's DataLoader, and torch is not installed.")
+
+
+def _merged(own: Reading) -> tuple[Reading, list[Epoch]]:
+    """The readings of all ranks as one, and the epoch of each."""
+    readings = [own]
+    if datasets.ranks()[1] > 1:
+        from tensor_contracts.backends.torch.loaders import gather
+
+        readings = gather(own)
+    first, *others = readings
+    first.interrupted = any(one.interrupted for one in readings)
+    # A source that does not split itself gives every rank the same, which is counted once.
+    if not first.indexed and all(_marks(one.samples) == _marks(first.samples) for one in others):
+        others = []
+    same_draws = first.indexed and all(one.epoch == first.epoch for one in others)
+    for other in others:
+        for part in ("samples", "data", "drawn", *["batches"] * (not same_draws)):
+            ours, theirs = getattr(first, part), getattr(other, part)
+            if ours is not None and theirs is not None:
+                ours.absorb(theirs, 0 if first.indexed and part == "samples" else ours.checked)
+    if others and not first.indexed:
+        first.total = None
+    epochs = [one.epoch for one in (first, *([] if same_draws else others))]
+    return first, [epoch for epoch in epochs if epoch is not None]
+
+
+def _marks(tally: Tally) -> list[Any]:
+    """What tells one stream from another."""
+    spans = [(span.low, span.high) for kind in tally.kinds.values() for span in kind.spans]
+    tables = [*tally.sizes.values(), *(kind.table for kind in tally.kinds.values())]
+    bad = [group.positions for group in tally.causes.values()]
+    return [tally.checked, spans, [table.cells for table in tables], bad]
+
+
+def _judged(reading: Reading) -> Written:
+    """The spec of the samples. Whatever was kept for want of one is matched now."""
+    shown = strict = reading.samples.form
+    if shown is None or strict is None:
+        shown, strict = infer(reading.samples, reading.batched)
+        reading.samples.judge(strict)
+    if reading.data is not None and reading.samples.form is None:
+        strict = infer(reading.data, False)[1]  # a filter may have left one size only
+    for tally in (reading.data, reading.drawn):
+        if tally is not None:
+            tally.judge(strict)
+    return shown
+
+
+def _indices_in(source: Any, reading: Reading) -> Callable[[int], int]:
+    """From a position to the index beneath any `Subset`."""
+    dataset = source.dataset if reading.epoch and reading.indexed else source
+    if reading.batches is not None or not datasets.derives(dataset.__class__, "torch", "Subset"):
+        return int
+    total = reading.total or 0
+    return lambda at: int(datasets.beneath_subsets(dataset, at)[1]) if at < total else at
+
+
+def _report(source: Any, reading: Reading, epochs: list[Epoch]) -> Report:
+    form, tally = _judged(reading), reading.batches or reading.samples
+    noun = "batches" if reading.batched or reading.batches else "samples"
+    title = "the tf.data pipeline" if datasets.is_tf_data(source) else name_of(source)
+    report = Report(tally, spec_of(tally.form or form), title, noun, _indices_in(source, reading))
+    said, notes = report.findings, report._notes
+    for rank, epoch in enumerate(epochs):
+        said += findings.of_epoch(epoch, f" on rank {rank}" * (len(epochs) > 1))
+    if len({epoch.yielded for epoch in epochs}) > 1 and all(epoch.ended for epoch in epochs):
+        counts = findings.listed([epoch.yielded for epoch in epochs])
+        said.append(
+            f"The ranks yield {counts} {epochs[0].noun}, so some would wait for the others."
+        )
+    if reading.interrupted:
+        of = f" of {reading.total:,}" if reading.total and tally is reading.samples else ""
+        said.append(f"The audit was interrupted after {tally.checked:,}{of} {noun}.")
+    else:
+        said += findings.of_draws(reading, epochs, _leaves_samples_out(source, reading))
+        report.never_drawn = findings.never_drawn(reading, epochs)
+        if not all(epoch.ended for epoch in epochs) or (
+            not epochs and tally.checked < (reading.total or 0)
+        ):
+            notes.append("The limit was reached, and what lies past it was not read.")
+    said += findings.of_layouts(tally)
+    for path, seen in report.values.items() if report.inferred else ():
+        if seen.not_finite:
+            where = findings.counted(len(seen.not_finite), noun)
+            listed = findings.listed(seen.not_finite)
+            said.append(f"{one_line(path)} holds a NaN or an infinity in {where}: {listed}.")
+            if not is_rare(len(seen.not_finite), tally.checked):
+                said[-1] += " If that is meant, give the audit a spec."
+    if report.never_drawn and reading.total and not any("never drawn" in one for one in said):
+        notes.append(findings.never_drawn_words(report.never_drawn, reading.total))
+    if reading.indexed and epochs and tally is reading.samples:
+        report._length = reading.total or 0
+    if tally.unchecked:
+        lines = "".join(f"\n  {text}." for text in tally.unchecked)
+        frames.warn(UncheckedWarning(f"Not checked in the audit of {title}:{lines}"))
+    return report
+
+
+def _leaves_samples_out(source: Any, reading: Reading) -> bool:
+    if not (reading.indexed and reading.epoch):
+        return False
+    from tensor_contracts.backends.torch.loaders import chooses_samples
+
+    return isinstance(source.batch_sampler, BucketSampler) or chooses_samples(source)

@@ -1,0 +1,201 @@
+"""What an audit has seen so far. Workers and ranks each keep a tally, and tallies add up."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import math
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tensor_contracts.data.audit.causes import Causes, complaints_of, complaints_of_error
+from tensor_contracts.data.audit.layouts import NO_SIZE, Layout, Spans, stand_in, survey
+from tensor_contracts.data.samples import NO_SIZES, SampleContract
+from tensor_contracts.enforce.schedule import Schedule
+from tensor_contracts.spec.structures import Written
+
+MAX_LAYOUTS = 4096
+_ROWS_AT_ONCE = 4096
+
+
+class Table:
+    """Rows of a position and its sizes, at four bytes each. Ctrl-C cannot leave half a row."""
+
+    def __init__(self, width: int) -> None:
+        self.width, self.cells = width, array("I")
+
+    def rows(self) -> Any:
+        return np.array(self.cells, np.uint32).reshape(-1, self.width)
+
+    def absorb(self, other: Table, offset: int) -> None:
+        rows = other.rows()
+        rows[:, 0] += offset
+        self.cells.frombytes(rows.tobytes())
+
+
+class Span:
+    """The values seen in one tensor of a layout."""
+
+    def __init__(self) -> None:
+        self.low: tuple[Any, int] = (math.inf, 0)  # with the position that has it
+        self.high: tuple[Any, int] = (-math.inf, 0)
+        self.not_finite = array("I")
+
+    def absorb(self, other: Span, offset: int = 0) -> None:
+        self.low = min(self.low, (other.low[0], other.low[1] + offset))
+        theirs = (other.high[0], other.high[1] + offset)
+        self.high = max(self.high, theirs, key=lambda pair: (pair[0], -pair[1]))
+        self.not_finite.extend(position + offset for position in other.not_finite)
+
+
+class Kind:
+    """The samples of one layout. Their rows are kept only while there is no spec to match."""
+
+    def __init__(self, width: int, tensors: int) -> None:
+        self.count, self.table = 0, Table(width)
+        self.spans = [Span() for _ in range(tensors)]
+
+
+class _Always(Schedule):
+    def due(self) -> bool:
+        return True
+
+
+_ALWAYS = _Always()
+contract_for = functools.lru_cache(maxsize=16)(SampleContract)
+
+
+class Tally:
+    """With no `form`, the sizes and causes come later, from `judge`."""
+
+    def __init__(self, form: Written | None) -> None:
+        self.form, self.checked, self.overflow = form, 0, 0
+        self.kinds: dict[Layout, Kind] = {}
+        self.sizes: dict[tuple[Any, ...], Table] = {}  # by the names that were bound
+        self.causes = Causes()
+        self.unchecked: dict[str, None] = {}
+
+    def add(self, position: int, sample: Any) -> None:
+        row: list[int] = [position]
+        spans: Spans = []
+        try:
+            layout = survey(sample, row, spans)
+            if self.form is not None:
+                self._match(contract_for(self.form), position, sample)
+        except Exception as error:  # a lazy sample may fail only once it is looked into
+            return self.add_error(position, error)
+        self.checked += 1
+        kind = self.kinds.get(layout) or self._new_kind(layout, len(row), len(spans), 1)
+        if kind is None:
+            return None
+        kind.count += 1
+        if self.form is None:
+            kind.table.cells.fromlist(row)
+        for span, seen in zip(kind.spans, spans, strict=True):
+            if seen is not None:
+                if seen[0] < span.low[0]:
+                    span.low = (seen[0], position)
+                if seen[1] > span.high[0]:
+                    span.high = (seen[1], position)
+                if not seen[2]:
+                    span.not_finite.append(position)
+
+    def add_error(self, position: int, error: Exception) -> None:
+        self.causes.add(position, complaints_of_error(error))
+        self.checked += 1
+
+    def _new_kind(self, layout: Layout, width: int, tensors: int, count: int) -> Kind | None:
+        if len(self.kinds) >= MAX_LAYOUTS:
+            self.overflow += count
+            return None
+        return self.kinds.setdefault(layout, Kind(width, tensors))
+
+    def _match(self, contract: SampleContract, position: int, sample: Any) -> None:
+        sizes = contract.checker.fast(sample, NO_SIZES, _ALWAYS)
+        if sizes is None:
+            sizes, matcher = contract.match(sample)
+            if matcher.faults:
+                self.causes.add(position, complaints_of(matcher, self.causes))
+            for what, seen, why in matcher.skipped[:1]:
+                if len(self.unchecked) < 8:
+                    self.unchecked[f"{what} {seen.place}: {why}"] = None
+        if sizes:
+            self._bind(position, sizes)
+
+    def _bind(self, position: int, sizes: dict[str, Any]) -> None:
+        names: tuple[Any, ...] = tuple(sizes)
+        row = [position, *sizes.values()]
+        if not all(type(size) is int and size < NO_SIZE for size in row):
+            # A name of several axes is kept with their number.
+            runs = {k: v if isinstance(v, tuple) else (v,) for k, v in sizes.items()}
+            known = [k for k in runs if all(type(n) is int and n < NO_SIZE for n in runs[k])]
+            names = tuple((k, len(runs[k])) if runs[k] is sizes[k] else k for k in known)
+            row = [position, *(size for name in known for size in runs[name])]
+        table = self.sizes.get(names) or self.sizes.setdefault(names, Table(len(row)))
+        table.cells.fromlist(row)
+
+    def absorb(self, other: Tally, offset: int = 0) -> None:
+        """Add `other`, whose positions count from `offset`."""
+        for layout, theirs in other.kinds.items():
+            shape = (theirs.table.width, len(theirs.spans), theirs.count)
+            kind = self.kinds.get(layout) or self._new_kind(layout, *shape)
+            if kind is not None:
+                kind.count += theirs.count
+                kind.table.absorb(theirs.table, offset)
+                for span, seen in zip(kind.spans, theirs.spans, strict=True):
+                    span.absorb(seen, offset)
+        for names, table in other.sizes.items():
+            self.sizes.setdefault(names, Table(table.width)).absorb(table, offset)
+        self.causes.absorb(other.causes, offset)
+        self.unchecked |= other.unchecked
+        self.checked += other.checked
+        self.overflow += other.overflow
+
+    def judge(self, form: Written) -> None:
+        """Match the rows that were kept against `form`, through stand-ins, and let them go."""
+        contract, layouts = SampleContract(form), list(self.kinds)
+
+        @functools.lru_cache(maxsize=_ROWS_AT_ONCE)
+        def verdict(number: int, *row: int) -> tuple[dict[str, Any], list[Any]]:
+            sizes, matcher = contract.match(stand_in(layouts[number], iter(row)), False)
+            return sizes, complaints_of(matcher, self.causes)
+
+        tables = [_in_order(kind.table, i) for i, kind in enumerate(self.kinds.values())]
+        for position, *row in heapq.merge(*tables):
+            sizes, complaints = verdict(*row)
+            if sizes:
+                self._bind(position, sizes)
+            if complaints:
+                self.causes.add(position, complaints)
+        for kind in self.kinds.values():
+            kind.table = Table(kind.table.width)
+
+    def names(self) -> list[str]:
+        found = (name for names in self.sizes for name in names)
+        return list(dict.fromkeys(name if isinstance(name, str) else name[0] for name in found))
+
+    def column(self, wanted: str) -> Iterator[tuple[int, Any]]:
+        """Each position that binds the name `wanted`, with that size."""
+        for names, table in self.sizes.items():
+            start = 1
+            for name in names:
+                width = 1 if isinstance(name, str) else name[1]
+                positions = table.cells[:: table.width]
+                if name == wanted:
+                    yield from zip(positions, table.cells[start :: table.width], strict=True)
+                elif name == (wanted, width):
+                    axes = [table.cells[start + i :: table.width] for i in range(width)]
+                    for position, *run in zip(positions, *axes, strict=True):
+                        yield position, tuple(run)
+                start += width
+
+
+def _in_order(table: Table, number: int) -> Iterable[list[int]]:
+    """The rows by position, each with `number` after its position."""
+    rows = table.rows()
+    order = np.argsort(rows[:, 0], kind="stable")
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        yield from np.insert(rows[order[start : start + _ROWS_AT_ONCE]], 1, number, 1).tolist()

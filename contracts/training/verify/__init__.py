@@ -1,0 +1,1 @@
+"""Running a contracted function or model on inputs made from its contract."""

@@ -1,0 +1,334 @@
+"""Making the arguments of one trial."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensor_contracts.backends.lookup import backend_of, describe
+from tensor_contracts.backends.protocol import Unchecked
+from tensor_contracts.backends.stage import Stage, stage_named
+from tensor_contracts.enforce import reads, traits
+from tensor_contracts.enforce.bindings import Undefined
+from tensor_contracts.enforce.parameters import MANY_KEYWORDS
+from tensor_contracts.enforce.places import Place, show_sizes
+from tensor_contracts.spec import names as uses
+from tensor_contracts.spec import nodes, records
+from tensor_contracts.spec.devices import NamedDevice
+from tensor_contracts.spec.sizes import Read, Size, leaves
+from tensor_contracts.training.verify.sizes import Names, Sizes, axis_name, value_of
+from tensor_contracts.training.verify.values import Infeasible, elements
+
+MAX_ELEMENTS = 2**26
+_ITEMS = 2  # in an Each that has no length
+_PREFERRED = ("float32", "int64", "int32", "uint8", "bfloat16", "float16", "float64", "complex64")
+_SCALARS = {bool: "bool", int: "int64", float: "float64"}
+
+Choices = tuple[tuple[str, nodes.Node | None], ...]
+"""Where an alternative other than the first is taken. `None` leaves the argument out."""
+
+
+class Plan(NamedTuple):
+    """One trial."""
+
+    sizes: Sizes
+    choices: Choices = ()
+    broadcast: bool = False  # every `#` axis is 1
+    training: bool = False  # for a model that is told its mode in each call
+    fill: str = "mixed"
+    kept: tuple[str, int] | None = None  # other values, except at this index of this size
+
+    def __str__(self) -> str:
+        parts = [f"{name} = {show_sizes(size)}" for name, size in self.sizes.items()]
+        for path, option in self.choices:
+            shown = nodes.show(option or nodes.NOTHING)
+            parts.append(f"without {path}" if shown == "None" else f"{path} as {shown}")
+        parts += ["the # axes at 1"] * self.broadcast + ["training=True"] * self.training
+        return ", ".join(parts) or "no free size"
+
+
+def alternatives(names: Names) -> Iterator[Choices]:
+    """Each optional argument absent, then all of them, and each alternative of each spec."""
+    target = names.target
+    optional = [
+        name
+        for name in target.nodes
+        if target.parameters.defaults[name] is not target.parameters.signature.empty
+        and name not in names.given
+    ]
+    yield from (((name, None),) for name in optional)
+    if len(optional) > 1:
+        yield tuple((name, None) for name in optional)
+    for name, node in target.nodes.items():
+        for choices in _alternatives(node, Place(name), ()):
+            if not (name in optional and choices == ((name, nodes.NOTHING),)):
+                yield choices
+
+
+def _alternatives(node: nodes.Node, place: Place, above: Choices) -> Iterator[Choices]:
+    if isinstance(node, nodes.Either):
+        first, *others = _options(node)
+        yield from _alternatives(first, place, above)
+        for option in others:
+            yield (taken := (*above, (str(place), option)))
+            yield from _alternatives(option, place, taken)
+    elif isinstance(node, (nodes.Items, nodes.Fields)):
+        for key, child in enumerate(node.items) if isinstance(node, nodes.Items) else node.fields:
+            yield from _alternatives(child, place.at("item", key), above)
+    else:
+        inner = place.at("item", 0) if isinstance(node, nodes.Every) else place
+        for child in nodes.children(node):
+            yield from _alternatives(child, inner, above)
+
+
+def _options(node: nodes.Either) -> list[nodes.Node]:
+    """Those that can be made, with `None` last."""
+    made = [one for one in node.options if not any(map(_is_opaque, nodes.descendants(one)))]
+    return sorted(made or node.options, key=lambda option: option == nodes.NOTHING)
+
+
+def _tensor_spec(node: nodes.Node) -> nodes.TensorSpec | None:
+    node = _options(node)[0] if isinstance(node, nodes.Either) else node
+    return node if isinstance(node, nodes.TensorSpec) else None
+
+
+def _is_opaque(node: nodes.Node) -> bool:
+    if isinstance(node, nodes.Instance):
+        return node.of not in (object, type(None), str, *_SCALARS)
+    return isinstance(node, nodes.Unread)
+
+
+class Record(dict[Any, Any]):
+    """A dict of specs stands for keys or for attributes, and the body may use either."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class Inputs:
+    """`arguments` for `plan`. `axes` has the names in each axis of each tensor, by its `id`."""
+
+    def __init__(self, names: Names, stage: Stage, plan: Plan) -> None:
+        self.names, self.target, self.stage, self.plan = names, names.target, stage, plan
+        self.axes: dict[int, list[set[str]]] = {}
+        self.has_flags = False  # whether the plan's `fill` matters
+        self._choices, self._reads = dict(plan.choices), names.reads_with(plan.sizes)
+        slots, fixed = self.target.parameters.slots, self.target.fixed
+        self.arguments: dict[str, Any] = {
+            name: size
+            for name, size in plan.sizes.items()
+            if name in names.arguments or (name in slots and name not in (*names.all, *fixed))
+        }
+        for name in self._in_order():
+            if self._choices.get(name, True) is None:
+                self.arguments.pop(name, None)
+            elif name not in self.arguments and slots[name].kind != MANY_KEYWORDS:
+                self.arguments[name] = self._make(self.target.nodes[name], Place(name))
+            value = self.arguments.get(name, self.target.parameters.defaults[name])
+            about = [read for read in self.target.declaration.reads if read.root == name]
+            self._reads |= reads.read_all(about, {name: value})
+
+    def _in_order(self) -> list[str]:
+        """An argument comes after those that its spec reads."""
+        needs = {
+            name: {
+                leaf.root
+                for use in uses.uses_in(node)
+                if not isinstance(use.what, NamedDevice)
+                for leaf in leaves(use.what)
+                if isinstance(leaf, Read) and leaf.root != name
+            }
+            for name, node in self.target.nodes.items()
+        }
+        order = []
+        while needs:
+            order.append(min(needs, key=lambda name: len(needs[name] & needs.keys())))
+            del needs[order[-1]]
+        return order
+
+    def _make(self, node: nodes.Node, place: Place, usual: bool = False) -> Any:
+        """`usual` is for what lies inside the item that the plan keeps."""
+        if isinstance(node, nodes.Either):
+            first = place._replace(trail=_at_first_items(place))
+            chosen = self._choices.get(str(first))
+            return self._make(chosen if chosen in node.options else _options(node)[0], place, usual)
+        if isinstance(node, nodes.TensorSpec):
+            return self._tensor([node], place, usual)
+        if isinstance(node, nodes.Both):
+            specs = [_tensor_spec(part) for part in node.parts]
+            if all(specs):
+                return self._tensor([spec for spec in specs if spec], place, usual)
+            richest = max(node.parts, key=lambda part: len(list(nodes.descendants(part))))
+            return self._make(richest, place, usual)
+        if isinstance(node, (nodes.Own, nodes.Tree)):
+            return self._make(node.inner, place, usual)
+        if isinstance(node, nodes.Items):
+            items = [self._make(x, place.at("item", i), usual) for i, x in enumerate(node.items)]
+            classes = self._records(place, "named tuple")
+            return next((c(*items) for c in classes if len(c._fields) == len(items)), tuple(items))
+        if isinstance(node, nodes.Fields):
+            fields = {k: self._make(x, place.at("item", k), usual) for k, x in node.fields}
+            return self._record(fields, place)
+        if isinstance(node, nodes.Every):
+            length = _ITEMS if node.length is None else self._size(node.length, place)
+            if length > 2**12:
+                raise Infeasible(f"{place} would have {length:,} items")
+            items = [
+                self._make(
+                    node.item,
+                    place.at("item", i, True),
+                    usual or self.plan.kept == (node.length, i),
+                )
+                for i in range(length)
+            ]
+            is_dict = dict in self.target.hints.get(place.root, ()) and not place.trail
+            return {str(i): item for i, item in enumerate(items)} if is_dict else items
+        if isinstance(node, nodes.Instance) and not _is_opaque(node):
+            return None if node in (nodes.ANYTHING, nodes.NOTHING) else node.of(1)
+        raise Infeasible(f"its contract does not say how to make {place}")
+
+    def _records(self, place: Place, kind: str) -> list[Any]:
+        return [
+            cls for cls in self.target.hints.get(place.root, ()) if records.kind_of(cls) == kind
+        ]
+
+    def _record(self, fields: dict[Any, Any], place: Place) -> Any:
+        for cls in self._records(place, "dataclass"):
+            own = [field for field in dataclasses.fields(cls) if field.init]
+            if fields.keys() <= {field.name for field in own}:
+                needed = (
+                    f.name for f in own if f.default is f.default_factory is dataclasses.MISSING
+                )
+                return cls(**{**dict.fromkeys(needed), **fields})
+        return Record(fields) if self.stage.takes_dict_subclasses else fields
+
+    def _value(self, size: Size, place: Place) -> Any:
+        sizes = self.plan.sizes
+        if place.position:  # each item has its own `?n`, unless the trial is of ones
+            step = int(str(place.position[-1]))
+            own = [k for k, n in sizes.items() if k[0] == "?" and type(n) is int and n > 1]
+            sizes = sizes | {name: sizes[name] + step for name in own}
+        try:
+            return value_of(size, sizes, self._reads)
+        except Undefined as problem:
+            raise Infeasible(f"in {place}, {problem}") from None
+
+    def _size(self, size: Size, place: Place) -> Any:
+        value = self._value(size, place)
+        return _ITEMS if value is None else value  # it reads an argument that is absent
+
+    def _shape(self, spec: nodes.TensorSpec, place: Place) -> list[tuple[int, Size]]:
+        """Each axis with its size, and what that was written as."""
+        shape: list[tuple[int, Size]] = []
+        for index, axis in enumerate(spec.axes):
+            written = axis_name(axis, index) or axis.size or 0
+            size = self._size(written, place)
+            for one in size if isinstance(size, tuple) else (size,):
+                one = _ITEMS if one is None else int(one)
+                shape.append((1 if axis.broadcast and self.plan.broadcast else one, written))
+        if any(size < 0 for size, _ in shape) or math.prod(n for n, _ in shape) > MAX_ELEMENTS:
+            sizes = show_sizes(tuple(size for size, _ in shape))
+            raise Infeasible(
+                f"{place} would be {sizes}, and the limit is {MAX_ELEMENTS:,} elements"
+            )
+        return shape
+
+    def _tensor(self, specs: list[nodes.TensorSpec], place: Place, usual: bool) -> Any:
+        axes = self._shape(max(specs, key=lambda one: (one.many_at is None, len(one.axes))), place)
+        shape = tuple(size for size, _ in axes)
+        framework = next((spec.framework for spec in specs if spec.framework), None)
+        stage = stage_named(framework) if framework else self.stage
+        dtype = self._dtype(specs, stage)
+        clauses = [
+            (clause, [self._value(bound, place) for bound in clause.bounds])
+            for spec in specs
+            for clause in spec.clauses
+        ]
+        self.has_flags |= not clauses and ("int" in dtype or dtype == "bool")
+
+        def draw(other: bool) -> Any:
+            random = np.random.default_rng([zlib.crc32(str(place).encode()), other])
+            return elements(shape, dtype, clauses, random, self.plan.fill, other)
+
+        array = draw(False)
+        if self.plan.kept is not None and not usual:
+            name, index = self.plan.kept
+            along = [
+                i for i, (size, written) in enumerate(axes) if written == name and size > index
+            ]
+            if along and shape[along[0]] > 1:
+                keep = np.arange(shape[along[0]]).reshape(-1, *[1] * (len(shape) - along[0] - 1))
+                array = np.where(keep == index, array, draw(True))
+            elif self._in_each_of(name, place):
+                array = draw(True)
+        if not shape and not framework and self._is_number(place):
+            return bool(array) if dtype == "bool" else array.item()
+        try:
+            tensor = stage.tensor(array, dtype, self._device(specs))
+        except Exception as error:  # a missing device raises something else in each framework
+            wanted = " & ".join(map(nodes.show, specs))
+            why = str(error).partition("\n")[0]
+            raise Infeasible(f"{stage.name} cannot make {place}, {wanted}, here ({why})") from None
+        self.axes[id(tensor)] = [{n for n in leaves(w) if isinstance(n, str)} for _, w in axes]
+        return tensor
+
+    def _in_each_of(self, name: str, place: Place) -> bool:
+        inside = nodes.descendants(self.target.nodes[place.root])
+        return bool(place.position) and any(getattr(n, "length", None) == name for n in inside)
+
+    def _is_number(self, place: Place) -> bool:
+        """Whether the parameter is written as a Python number."""
+        hints, default = (
+            self.target.hints.get(place.root),
+            self.target.parameters.defaults[place.root],
+        )
+        return not place.trail and (
+            type(default) in _SCALARS or bool(hints and hints[0] in _SCALARS)
+        )
+
+    def _dtype(self, specs: list[nodes.TensorSpec], stage: Stage) -> str:
+        allowed: set[str] | None = None
+        for dtypes in (spec.dtypes for spec in specs if spec.dtypes is not None):
+            named = set(dtypes.names)
+            for read in dtypes.like:
+                try:
+                    named.add(traits.dtype_referred_to(self._reads.get(read))[0])
+                except Unchecked:
+                    named.add("float32")
+            allowed = named if allowed is None else allowed & named or allowed
+        models = (backend_of(holder).dtype_of(holder) for _, holder in self.target.holders)
+        wishes = [*filter(None, models), _PREFERRED[0], stage.integer, *_PREFERRED]
+        return next(
+            (one for one in wishes if allowed is None or one in allowed), min(allowed or "?")
+        )
+
+    def _device(self, specs: list[nodes.TensorSpec]) -> Any:
+        """The device that is asked for, if the model's is not such a one; else the model's."""
+        asked = next((spec.device for spec in specs if spec.device), self.target.declaration.device)
+        sources = [self._reads.get(asked)] if isinstance(asked, Read) else []
+        for source in [*sources, *(holder for _, holder in self.target.holders)]:
+            try:
+                facts = describe(source)
+                device = facts.device if facts else backend_of(source).device_of(source)
+            except Unchecked:
+                continue
+            if device and not (isinstance(asked, NamedDevice) and not asked.admits(*device)):
+                return device
+        return asked if isinstance(asked, NamedDevice) else None
+
+
+def _at_first_items(place: Place) -> tuple[Any, ...]:
+    """The trail of `place`, as it is within the first item of each `Each`."""
+    trail, waiting = [], list(place.position)
+    for kind, key in reversed(place.trail):
+        is_item = bool(waiting) and waiting[-1] == key
+        trail.append((kind, 0 if is_item else key))
+        waiting = waiting[:-1] if is_item else waiting
+    return tuple(reversed(trail))

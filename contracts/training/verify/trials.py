@@ -1,0 +1,207 @@
+"""Running the target once, and what a failure shows."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import inspect
+import itertools
+import os
+import re
+import traceback
+from typing import Any, NamedTuple
+
+from tensor_contracts.backends.locations import location
+from tensor_contracts.backends.stage import Stage, Undo, stage_of
+from tensor_contracts.enforce import frames, reads, report
+from tensor_contracts.enforce.errors import ContractError, Violation
+from tensor_contracts.enforce.matcher import Matcher
+from tensor_contracts.training.verify.inputs import Inputs, Plan
+from tensor_contracts.training.verify.sizes import Names
+from tensor_contracts.training.verify.values import FILLS, Infeasible
+
+_MAX_ITEMS = 8  # taken from a generator
+_MAX_TEXT = 600
+_TOO_SMALL = re.compile(
+    r"too small|can't be greater than actual input|negative dimension size|would be negative"
+    r"|padding size should be less|more than 1 spatial element",
+    re.IGNORECASE,
+)
+
+
+class Trial(NamedTuple):
+    """`plan` has the fill that worked, if any did."""
+
+    plan: Plan
+    result: Any = None
+    error: Exception | None = None
+    called: Any = None  # the target, or the copy that this trial built
+
+
+class Runner:
+    """After each trial, every model is as it was before."""
+
+    def __init__(self, names: Names, stage: Stage) -> None:
+        self.names, self.target, self.stage = names, names.target, stage
+        self._undo: list[Undo] = [s.snapshot(holder) for s, holder in self.target.holders]
+
+    def inputs(self, plan: Plan) -> Inputs:
+        """Arguments that the matcher has passed, so that a failure is never their fault."""
+        inputs = Inputs(self.names, self.stage, plan)
+        matcher = self.match(inputs.arguments)
+        if matcher.faults:
+            raise Infeasible(matcher.faults[0].sentence.removesuffix("."))
+        return inputs
+
+    def match(self, made: dict[str, Any]) -> Matcher:
+        declaration, parameters = self.target.declaration, self.target.parameters
+        empty = {name: () for name in parameters.slots if not self.target.is_required(name)}
+        defaults = {
+            k: v for k, v in parameters.defaults.items() if v is not inspect.Parameter.empty
+        }
+        arguments = {**empty, **defaults, **self.target.fixed, **made}
+        matcher = Matcher(declaration, reads.read_all(declaration.reads, arguments), True, True)
+        matcher.run((name, node, arguments[name]) for name, node in declaration.nodes.items())
+        return matcher
+
+    def attempt(self, plan: Plan, called: Any = None) -> Trial:
+        """A trial that fails only if it does with every fill. May raise `Infeasible`."""
+        trials = []
+        for fill in FILLS:
+            inputs = self.inputs(plan._replace(fill=fill))
+            trials.append(self.run(inputs, called=called))
+            if trials[-1].error is None or not inputs.has_flags:
+                break
+        return trials[-1] if trials[-1].error is None else trials[0]
+
+    def run(
+        self,
+        inputs: Inputs,
+        called: Any = None,
+        calm: bool = False,
+        unknown: dict[int, set[int]] | None = None,
+    ) -> Trial:
+        """With `unknown` axes, as a graph. `calm` turns dropout and batch statistics off."""
+        twin = called
+        if called is None:
+            called, twin = self.target.fresh()
+        args, kwargs = self.target.spelled(inputs.arguments)
+        kwargs |= self.target.training_keywords if inputs.plan.training else {}
+        # Batch norm refuses to train on one value, which is no fault of the model.
+        if calm or any(size in (1, (1,)) for size in inputs.plan.sizes.values()):
+            for holder in [twin, *(holder for _, holder in self.target.holders)]:
+                (stage_of(holder) or self.stage).calm(holder, calm)
+        try:
+            if unknown is None:
+                result = _completed(called(*args, **kwargs))
+            else:
+                result = self.stage.traced(called, (args, kwargs), unknown)
+            self.stage.finish(result)
+        except Exception as error:
+            return Trial(inputs.plan, None, error, called)
+        finally:
+            for undo in self._undo:
+                undo()
+        return Trial(inputs.plan, result, None, called)
+
+    def breaks_result(self, error: Exception | None) -> bool:
+        """Whether the body ran, and what it returned broke the target's own contract."""
+        text, heading = str(error), report.heading(self.target.declaration.title)
+        return f"{heading}\nreturn" in text or f"{heading}: return" in text
+
+    def failure(self, trial: Trial, *remarks: str) -> ContractError:
+        """The error to raise, which has that of the trial as its cause."""
+        assert trial.error is not None
+        broken = next((e for e in _chain(trial.error) if getattr(e, "violations", None)), None)
+        violations: list[Violation] = getattr(broken, "violations", [])
+        text = str(broken)
+        if not (isinstance(broken, ContractError) and text.startswith("Contract violated")):
+            words = words_of(trial.error)
+            heading = report.heading(self.target.declaration.title)
+            text = f"{heading}\nOn inputs that satisfy it, the body raised {words}"
+            violations = [Violation("return", "error", "a result", words)]
+            # From inside a running graph, a violation comes in the framework's own error.
+            in_graph = re.findall(r"Contract violated in .*: .*", str(trial.error))
+            text = in_graph[-1] if in_graph else text
+        error = ContractError("\n".join([text, "", *filter(None, remarks)]), violations)
+        error.__cause__ = trial.error
+        return error
+
+
+def _completed(result: Any) -> Any:
+    """The body of a generator or a coroutine has yet to run."""
+    if inspect.isgenerator(result):
+        return list(itertools.islice(result, _MAX_ITEMS))
+    if inspect.isasyncgen(result):
+        result = _items_of(result)
+    if not inspect.iscoroutine(result):
+        return result
+    # On a thread of its own, since a notebook's has an event loop already.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, result).result()
+
+
+async def _items_of(generator: Any) -> list[Any]:
+    items = []
+    async for item in generator:
+        items.append(item)
+        if len(items) == _MAX_ITEMS:
+            break
+    return items
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """Keras raises a new error from the text of ours."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def message_of(error: BaseException) -> str:
+    """The text of `error`, without the frames and arguments that Keras and AutoGraph add."""
+    text = str(error)
+    bold = re.findall(r"\x1b\[1m(.*?)\x1b\[0m", text, re.S)
+    text = bold[-1].removeprefix("\x1b[1m") if bold else text
+    if "in user code:" in text:
+        text = re.split(r"\n\n +\w+(?:Error|Exception): ", text)[-1]
+    text = re.sub(r"\{\{function_node .*?\}\} |Exception encountered when calling .*", "", text)
+    return text.strip()
+
+
+def is_too_small(error: BaseException) -> bool:
+    """Whether a convolution, a pool or a padding says that its input is."""
+    return _TOO_SMALL.search(message_of(error)) is not None
+
+
+def words_of(error: BaseException) -> str:
+    """The error with the user's line that raised it."""
+    text = " ".join(message_of(error).split())
+    text = text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 3] + "..."
+    line = next(reversed(_lines_of_the_user(error)), None)
+    where = f" at {location(*line)}" if line else ""
+    return f"{type(error).__name__}{where}: {text}"
+
+
+def _lines_of_the_user(error: BaseException) -> list[tuple[str, int]]:
+    lines = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not str(frame.f_globals.get("__name__")).startswith("tensor_contracts.")
+    ]
+    lines += [(file, int(n)) for file, n in re.findall(r'File "(.*?)", line (\d+)', str(error))]
+    foreign = (
+        "site-packages",
+        "__autograph_generated",
+        frames.GENERATED,
+        os.path.dirname(os.__file__),
+    )
+    return [one for one in lines if not any(part in one[0] for part in foreign)]
+
+
+def mark_of(error: Exception | None) -> tuple[Any, ...]:
+    """Equal for two failures that differ in their sizes alone."""
+    stack = [] if error is None else traceback.walk_tb(error.__traceback__)
+    places = [(frame.f_code.co_filename, line) for frame, line in stack]
+    return (re.sub(r"\d+", "", message_of(error))[:200] if error else None, *places)

@@ -1,0 +1,201 @@
+"""`tc.verify`: run a function or model on inputs made from its contract."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensor_contracts.backends.stage import stages_in_use
+from tensor_contracts.enforce import frames
+from tensor_contracts.enforce.errors import ContractError
+from tensor_contracts.enforce.settings import configure
+from tensor_contracts.spec import nodes
+from tensor_contracts.spec.errors import did_you_mean
+from tensor_contracts.training.verify.independence import check_independence
+from tensor_contracts.training.verify.inputs import Plan, alternatives
+from tensor_contracts.training.verify.search import Search
+from tensor_contracts.training.verify.sizes import Names, Sizes
+from tensor_contracts.training.verify.target import Target
+from tensor_contracts.training.verify.trials import Runner, Trial, is_too_small
+from tensor_contracts.training.verify.values import Infeasible
+
+_A_LIMIT = "That is taken for a limit of the model, which require could state."
+
+
+@dataclass(repr=False)
+class Verified:
+    """What `verify` tried and saw pass, and in `notes` what else it showed or had to leave out."""
+
+    title: str
+    backend: str
+    tried: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        heading = f"Verified {self.title} on {self.backend}. It passed with:"
+        return "\n".join([heading, *(f"  {one}" for one in self.tried), *self.notes])
+
+
+def verify(
+    target: Any,
+    *,
+    sizes: Mapping[str, Any] | None = None,
+    backend: str | None = None,
+    independent: str | None = None,
+) -> Verified:
+    """Run `target` on small inputs that satisfy its contract. A failure is a `ContractError`.
+
+    Each name gets a size of its own, and then each is 1 in turn; `sizes` fixes some. With
+    `independent="b"`, one sample's output must not depend on the others. Weights, statistics,
+    training mode and random state are left as they were.
+    """
+    found = Target(target)
+    independent = None if independent is None else str(independent).strip().lstrip("*")
+    names = Names(found, {} if sizes is None else sizes, independent)
+    _refuse_misuse(names, independent)
+    stage = found.stage(backend)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(configure(mode="raise", values_every=1))
+        for one in stages_in_use():
+            stack.enter_context(one.own_randomness())
+        try:
+            return _Verification(Runner(names, stage)).run(independent)
+        except ContractError:
+            frames.trim_traceback()
+            raise
+
+
+def _refuse_misuse(names: Names, independent: str | None) -> None:
+    target = names.target
+    title = target.declaration.title
+    for name in target.parameters.slots:
+        covered = (*target.nodes, *target.fixed, *names.arguments, *names.given)
+        if target.is_required(name) and name not in covered:
+            raise TypeError(
+                f"verify cannot make the argument {name} of {title}: it has no spec and no "
+                f"default. Give it either, or verify functools.partial(target, {name}=...)."
+            )
+    if independent is not None and independent not in names.all:
+        known = did_you_mean(independent, names.all) or f" It has: {', '.join(names.all)}."
+        raise ValueError(f"independent names no size of the inputs of {title}.{known}")
+
+
+class _Verification:
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.names, self.target = runner, runner.names, runner.target
+        self.verified = Verified(self.target.declaration.title, runner.stage.name)
+        unbuilt = [(s, holder) for s, holder in self.target.holders if s.is_unbuilt(holder)]
+        search = Search(runner)
+        self.first = search.first_pass()
+        self.sizes, self.pinned = self.first.plan.sizes, {*self.names.given, *search.pinned}
+        self.verified.tried.append(str(self.first.plan))
+        self.verified.notes += [
+            f"It ran only once {name} was {size}, which the contract could say."
+            for name, size in search.pinned.items()
+        ]
+        self.verified.notes += [
+            f"The {type(holder).__name__} could not be copied, so it is now built for these sizes. "
+            "Train a new one, or build it before verify."
+            for stage, holder in unbuilt
+            if not stage.is_unbuilt(holder)
+        ]
+
+    def run(self, independent: str | None) -> Verified:
+        free = [name for name in self.names.all if name not in self.pinned]
+        for name in free:
+            self._at_one(name)
+        self._at_odd([name for name in free if name in self.names.sides])
+        for name in free:
+            if name in self.names.many and name != "..." and len(self.sizes[name]) == 1:
+                self._must_pass(Plan(self.sizes | {name: (2, *self.sizes[name])}))
+        specs = [node for root in self.target.nodes.values() for node in nodes.descendants(root)]
+        if any(axis.broadcast for spec in specs for axis in getattr(spec, "axes", ())):
+            self._must_pass(Plan(self.sizes, broadcast=True))
+        for choices in alternatives(self.names):
+            self._must_pass(Plan(self.sizes, choices))
+        if self.target.training_keywords:
+            self._must_pass(Plan(self.sizes, training=True))
+        if self.runner.stage.traces:
+            self._traced({*free, *self.names.batches})
+        if independent is not None:
+            self.verified.notes.append(check_independence(self.runner, self.first, independent))
+        return self.verified
+
+    def _attempt(self, plan: Plan, called: Any = None) -> Trial | None:
+        try:
+            return self.runner.attempt(plan, called)
+        except Infeasible:
+            return None
+
+    def _must_pass(self, plan: Plan) -> None:
+        try:
+            self._accept(self.runner.attempt(plan))
+        except Infeasible as why:
+            self.verified.notes.append(f"Not tried: {plan}, since {why}.")
+
+    def _accept(self, trial: Trial, how: str = "", hint: str = "") -> None:
+        if trial.error is not None:
+            tried = f"verify tried {trial.plan}{how}. It passed with {self.first.plan}."
+            raise self.runner.failure(trial, tried, hint)
+        self.verified.tried.append(f"{trial.plan}{how}")
+
+    def _with(self, name: str, size: int) -> Sizes | None:
+        run = (size,) * len(self.sizes[name]) if name in self.names.many else size
+        return self.names.nearest(self.sizes | {name: run}, {*self.pinned, name})
+
+    def _at_one(self, name: str) -> None:
+        sizes = self._with(name, 1)
+        trial = None if sizes is None else self._attempt(Plan(sizes))
+        if trial is None:
+            self.verified.notes.append(f"The contract does not let {name} be 1.")
+        elif trial.error is not None and self._has_a_minimum(name, trial.error):
+            self.verified.notes.append(f"It fails with {name} = 1. {_A_LIMIT}")
+        else:
+            hint = f"Hint: Does a squeeze() with no axis drop {name} when it is 1?"
+            self._accept(trial, hint=hint * ("rank" in str(trial.error)))
+
+    def _at_odd(self, sides: list[str]) -> None:
+        """The first sizes divide well, and a model that halves and doubles may need them to."""
+        wishes = self.sizes | {name: self.sizes[name] | 1 for name in sides}
+        sizes = self.names.nearest(wishes, {*self.pinned, *sides})
+        trial = None if sizes in (None, self.sizes) else self._attempt(Plan(sizes or {}))
+        if trial is not None and trial.error is not None:
+            self.verified.notes.append(f"It fails on odd sides, with {trial.plan}. {_A_LIMIT}")
+        elif trial is not None:
+            self._accept(trial)
+
+    def _has_a_minimum(self, name: str, error: Exception) -> bool:
+        """Whether `name` fails for being small, as under a pool, and not for being 1."""
+        lost_an_axis = self.runner.breaks_result(error) and " has rank " in str(error)
+        if name in self.names.batches or lost_an_axis:
+            return False
+        if name in self.names.sides or is_too_small(error):
+            return True
+        nearby = filter(None, (self._with(name, size) for size in (2, 3)))
+        trials = (self._attempt(Plan(sizes)) for sizes in nearby)
+        return any(trial is not None and trial.error is not None for trial in trials)
+
+    def _traced(self, unknown: set[str]) -> None:
+        trial = self._trace(unknown)
+        # A size that weights were built for is static wherever the model is really used.
+        built_for = set()
+        for name in unknown - self.names.batches - self.names.many if trial.error else ():
+            sizes = self._with(name, 2 * self.sizes[name])
+            other = None if sizes is None else self._attempt(Plan(sizes), self.first.called)
+            built_for |= {name} if other is not None and other.error is not None else set()
+        if built_for:
+            unknown, trial = unknown - built_for, self._trace(unknown - built_for)
+        shown = ", ".join(name for name in self.names.all if name in unknown)
+        hint = "Hint: In a graph x.shape holds None for an unknown size. tf.shape(x) has them all."
+        how = f", traced with {shown} unknown" if shown else ", traced"
+        self._accept(trial, how, hint * ("None" in str(trial.error)))
+
+    def _trace(self, unknown: set[str]) -> Trial:
+        inputs = self.runner.inputs(self.first.plan)
+        axes = {
+            key: {i for i, names in enumerate(of_tensor) if names & unknown}
+            for key, of_tensor in inputs.axes.items()
+        }
+        return self.runner.run(inputs, self.first.called, unknown=axes)

@@ -1,0 +1,136 @@
+"""`watch`: run-time checks on a model that declares nothing."""
+
+from __future__ import annotations
+
+from types import TracebackType
+from typing import Any
+
+from tensor_contracts.backends import symptoms
+from tensor_contracts.backends.findings import Failure, Finding, Idle, Probe
+from tensor_contracts.backends.protocol import Unchecked
+from tensor_contracts.enforce import frames
+from tensor_contracts.enforce.errors import ContractError, ContractWarning, UncheckedWarning
+from tensor_contracts.enforce.settings import settings
+from tensor_contracts.training.watch.report import error_for
+
+
+def watch(
+    model: Any,
+    optimizer: Any = None,
+    *,
+    finite: bool = True,
+    batch: bool = True,
+    devices: bool = True,
+) -> Watch:
+    """A context in which a fault in a PyTorch or Keras model is reported by its layer and step.
+
+    An operation that fails on its tensors is always explained. `finite` looks for NaNs and
+    infinities in outputs and gradients, `batch` for a reshape that cuts samples into rows, and
+    `devices` for a layer whose weights lie apart. `optimizer` may be a list of several.
+    """
+    return Watch(model, optimizer, finite=finite, batch=batch, devices=devices)
+
+
+class Watch:
+    """What `watch` returns. It holds the settings, and words what the framework's probe finds."""
+
+    def __init__(self, model: Any, optimizer: Any, **checks: bool) -> None:
+        for name, wanted in checks.items():
+            if wanted not in (True, False):
+                raise TypeError(f"{name} must be True or False, not {wanted!r}.")
+        several = isinstance(optimizer, (list, tuple))
+        self._optimizers = list(optimizer) if several else [] if optimizer is None else [optimizer]
+        self._model, self._checks = model, checks
+        self._make_probe = _probe_for(model)
+        self._warned: set[object] = set()
+        self.probe: Probe | None = None
+
+    def __enter__(self) -> Watch:
+        if self.probe is not None:
+            raise RuntimeError("This watch is already open.")
+        probe = self._make_probe(self._model, self._optimizers, self)
+        try:
+            probe.attach()
+        except Unchecked as why:
+            probe.detach()
+            self.unchecked(f"anything: {why}")
+        except BaseException:
+            probe.detach()
+            frames.trim_traceback()
+            raise
+        else:
+            self.probe = probe
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        probe, self.probe = self.probe, None
+        if probe is None:
+            return
+        try:
+            if isinstance(error, ContractError):
+                symptoms.end_at_the_user(traceback)
+            elif self.active:
+                probe.finish(error)
+        except ContractError as found:
+            found.__cause__ = found.__cause__ or error
+            frames.trim_traceback()
+            raise
+        finally:
+            probe.detach()
+
+    @property
+    def active(self) -> bool:
+        return not settings.off
+
+    @property
+    def fatal(self) -> bool:
+        return settings.mode == "raise"
+
+    @property
+    def batch(self) -> bool:
+        return self._checks["batch"]
+
+    @property
+    def devices(self) -> bool:
+        return self._checks["devices"]
+
+    def finite_due(self, step: int | None) -> bool:
+        every = settings.values_every
+        return self._checks["finite"] and every > 0 and (step is None or (step - 1) % every == 0)
+
+    def report(self, finding: Finding, step: int | None, replica: int | None = None) -> None:
+        place = type(finding), finding.layer.name
+        if self.fatal and not isinstance(finding, Idle):
+            error = error_for(finding, step, replica)
+            if isinstance(finding, Failure):
+                raise error from finding.error
+            raise error
+        if place not in self._warned:
+            self._warned.add(place)
+            frames.warn(ContractWarning(str(error_for(finding, step, replica))))
+
+    def unchecked(self, what: str) -> None:
+        if what not in self._warned:
+            self._warned.add(what)
+            name = type(self._model).__name__
+            frames.warn(UncheckedWarning(f"Not checked in the watch of {name}:\n  {what}."))
+
+
+def _probe_for(model: Any) -> Any:
+    bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__}
+    if ("keras", "Layer") in bases:
+        from tensor_contracts.backends.keras.watch.probe import probe_for
+
+        return probe_for
+    if ("torch", "Module") in bases:
+        from tensor_contracts.backends.torch.watch.probe import TorchProbe
+
+        return TorchProbe
+    given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+    advice = " Put several in an nn.ModuleDict." * isinstance(model, (list, tuple, dict))
+    raise TypeError(f"watch takes a torch.nn.Module or a Keras model, not {given}.{advice}")
