@@ -29,7 +29,7 @@ def errors(cell):
 def kinds_of_output(notebook):
     return [
         {
-            (one.output_type, one.get("ename"), *one.get("data", ()))
+            (one.output_type, one.get("ename"), *sorted(one.get("data", ())))
             for one in cell.get("outputs", ())
         }
         for cell in notebook.cells

@@ -200,11 +200,7 @@ class Torch(Backend):
 
     def signature_of(self, instance: Any) -> inspect.Signature | None:
         inner = private.compiled_module(instance) if isinstance(instance, torch.nn.Module) else None
-        if isinstance(instance, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
-            inner = instance.module
-        return (
-            None if inner is None else self.signature_of(inner) or inspect.signature(inner.forward)
-        )
+        return None if inner is None else inspect.signature(inner.forward)
 
     def adopt(
         self, instance: Any, methods: tuple[str, ...], dropped: Callable[[str], None]

@@ -133,9 +133,9 @@ def leftmost_parameter(module: Any) -> Any:
 
 
 def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
-    """What `torch.compile` made `module` of, if it did."""
-    inner: torch.nn.Module | None = module._modules.get("_orig_mod")
-    return inner
+    """What `torch.compile` made `module` of, if it did. One being unpickled is still empty."""
+    children = vars(module).get("_modules", {})  # which has no `get` in a scripted module
+    return children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401
 
 
 def is_offloaded(module: torch.nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """`torch.compile` and `torch.export`."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -305,12 +306,12 @@ def test_hints_go_by_the_real_sizes_behind_symbolic_ones():
         assert ("look swapped" in str(caught.value)) == hinted
 
 
-@pytest.mark.parametrize("wrap", [lambda m: compile_counting(m)[0], nn.DataParallel])
-def test_contract_on_a_wrapped_module_has_the_parameters_of_the_module(wrap):
-    model = tc.contract("[b 3]", "[b 4]")(wrap(nn.Bilinear(3, 4, 1)))
-    assert model(torch.ones(2, 3), torch.ones(2, 4)).shape == (2, 1)
-    with violation("input2", "shape"):
-        model(torch.ones(2, 3), input2=torch.ones(1, 4))
+def test_contract_on_a_compiled_module_has_the_parameters_of_the_module():
+    model = tc.contract("[b 3]", "[b 4]")(torch.compile(nn.Bilinear(3, 4, 1), backend="eager"))
+    for one in (model, copy.deepcopy(model)):
+        assert one(torch.ones(2, 3), torch.ones(2, 4)).shape == (2, 1)
+        with violation("input2", "shape"):
+            one(torch.ones(2, 3), input2=torch.ones(1, 4))
 
 
 def test_module_that_hides_its_parameters_is_refused_positional_specs():

@@ -500,3 +500,16 @@ def test_off_mode_checks_nothing():
 def test_misuse_is_refused(args, options, says):
     with pytest.raises(TypeError, match=says), tc.watch(*args, **options):
         pass
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_scripted_model_or_layer(whole):
+    model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(4, 3))), nn.Tanh())
+    model = torch.jit.script(model) if whole else model
+    with tc.watch(model, optimizer := sgd(model)):
+        assert len(train(model, optimizer, [torch.randn(2, 4)] * 2)) == 2
+    with violation("", "value"), tc.watch(model, optimizer):
+        train(model, optimizer, [torch.full((2, 4), torch.nan)])
+    with violation("", "shape"), tc.watch(model):
+        model(torch.randn(2, 5))

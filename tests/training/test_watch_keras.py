@@ -34,8 +34,8 @@ def options(request):
 
 
 @contextlib.contextmanager
-def refused(model, path, kind=None, says=()):
-    with violation(path, kind, says) as caught, tc.watch(model):
+def refused(model, path, kind=None, says=(), optimizer=None):
+    with violation(path, kind, says) as caught, tc.watch(model, optimizer):
         yield
     assert type(caught.value) is tc.ContractError and caught.value.violations
 
