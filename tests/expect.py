@@ -30,6 +30,11 @@ def violation(path, kind=None, says=()):
         assert any(path in (at, "") and kind in (None, of) for at, of in found), found
 
 
+def last_frame(caught):
+    """The name of the frame that a traceback ends in. Python 3.10 puts one of ours after it."""
+    return caught.traceback[-1 - (sys.version_info < (3, 11))].name
+
+
 def python(program, *args, check=True, cwd=None, **environment):
     """Run the text `program` in a fresh interpreter."""
     done = subprocess.run(

@@ -1,6 +1,7 @@
 """The notebooks run, and fail where they say they do. As a script, this stores their outputs."""
 
 import re
+import sys
 from pathlib import Path
 
 import nbformat
@@ -63,8 +64,9 @@ loss(np.ones((6, 1)), np.ones(6))
     cell = nbformat.v4.new_code_cell(program.strip(), metadata={"tags": ["raises-exception"]})
     (error,) = errors(executed(nbformat.v4.new_notebook(cells=[cell])).cells[0])
     shown, in_a_script = COLOUR.sub("", "\n".join(error.traceback)), python(program, check=False)
-    assert re.findall(r"^(?:Cell|File) .*", shown, re.M) == ["Cell In[1], line 8"]
-    assert in_a_script.stderr.count('File "') == 1
+    frames = re.findall(r"^(?:Cell|File) .*", shown, re.M)
+    assert frames[0] == "Cell In[1], line 8"
+    assert len(frames) == in_a_script.stderr.count('File "') == 1 + (sys.version_info < (3, 11))
     heading, rest = error.evalue.split("\n", 1)
     assert heading == "Contract violated in loss (In[1]:4)" and rest in in_a_script.stderr
 

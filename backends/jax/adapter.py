@@ -81,6 +81,9 @@ class Jax(Backend):
             else size
             for axis, size in enumerate(value.shape)
         )
+        # Older releases of Keras build with these numbers for the sizes that are open.
+        if building_symbolically() and {83, 89} & {n for n in shape if type(n) is int}:
+            shape = tuple(Unknown(self, "axis", value, axis) for axis in range(len(shape)))
         is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
         dtype = "key" if is_key else numpy.dtype_name(value.dtype)
         return Facts(value, self, self.name, dtype, shape, _device(_stored(value)))

@@ -192,6 +192,9 @@ class Torch(Backend):
             if not check.fatal:
                 unchecked(check, "a PyTorch graph cannot log, and the mode is 'warn'")
         required("torch:_assert_async")
+        for_inductor = tracing.outbox.checks is not None and tracing.outbox.compiler == "inductor"
+        if for_inductor and private.inductor_drops_asserts():
+            raise Unchecked("in this release of PyTorch, inductor drops a graph's asserts")
         made = graph.recipes([check for check in checks if check.fatal])
         if tracing.outbox.checks is None:
             graph.assert_all(made)

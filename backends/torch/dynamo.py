@@ -69,6 +69,8 @@ def _run(context: Any) -> None:
     scope = translator.symbolic_locals
     function, args = (_to_python(scope[name], crossed) for name in ("function", "args"))
     outer, tracing.outbox.checks = tracing.outbox.checks, []
+    compiler = getattr(translator.output, "compiler_fn", None)
+    tracing.outbox.compiler = str(getattr(compiler, "_compiler_name", ""))
     try:
         scope["outcome"] = _to_variable((function(*args), tracing.outbox.checks), crossed)
     finally:

@@ -77,6 +77,12 @@ def recording_operations() -> bool:
     return required("torch.fx.experimental.proxy_tensor:get_proxy_mode")() is not None
 
 
+def inductor_drops_asserts() -> bool:
+    """Older releases rewrite `_assert_async` to nothing."""
+    rewritten = optional("torch._inductor.decomposition:decompositions", ())
+    return torch.ops.aten._assert_async.msg in rewritten
+
+
 def is_ragged(size: torch.SymInt) -> bool:
     return bool(size.node.is_nested_int())
 

@@ -59,6 +59,8 @@ def values_in(size: Size, place: Place, bindings: Bindings) -> tuple[Any, ...]:
     """`, where d = 3 (from x axis 1)`, for each name in an expression."""
     parts: list[Any] = []
     for leaf in dict.fromkeys(leaves(size)) if isinstance(size, Operation) else ():
+        if isinstance(leaf, str) and place.key(leaf) not in bindings.sizes:
+            continue  # multiplied by 0, it has no say
         parts += [" and " if parts else ", where ", f"{show_size(leaf)} = "]
         parts.append(bindings.value_of(leaf, place))
         if not isinstance(leaf, Read):

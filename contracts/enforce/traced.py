@@ -102,10 +102,12 @@ def _copy(value: Any, forms: tuple[Written, ...]) -> Any:
         keys = list(value.keys()) if each else [key for key, _ in fields if key in value]
         return ("mapping", [(key, _copy(value[key], each + _under(key, fields))) for key in keys])
     if (each and containers.is_collection(value)) or (items and isinstance(value, (tuple, list))):
-        parts = [
-            _copy(item, each + tuple([one[i] for one in items if i < len(one)]))
-            for i, item in enumerate(value)
-        ]
+        listed = value if isinstance(value, (tuple, list)) else list(value)
+        parts = []
+        for i in range(len(listed)):
+            asked = _flat(each + tuple([one[i] for one in items if i < len(one)]))
+            # Older releases guard on an item that is so much as passed to a function.
+            parts.append(_copy(listed[i], asked) if asked else None)
         return ("tuple" if isinstance(value, tuple) else "list", parts)
     is_sentinel = type(value) is object  # of which Dynamo cannot ask for an attribute
     if not (tagged or is_sentinel) and hasattr(value, "shape") and hasattr(value, "dtype"):

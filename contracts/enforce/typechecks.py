@@ -47,6 +47,7 @@ _MAX_ITEMS = 256
 # For each guard, beartype's checks of the arguments and of the result. Dynamo traces them only if
 # it has a path to them, which it may lack for the guard itself.
 _stubs: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+_guards: weakref.WeakValueDictionary[str, _Guard] = weakref.WeakValueDictionary()
 
 
 class _Misfit(Exception):
@@ -91,6 +92,7 @@ class _Guard(tracing.Sourceless):  # type: ignore[misc]
             ),
             self._stub("def contracted(result):", {"result": "return"}),
         )
+        _guards[self._key] = self
         weakref.finalize(self, _stubs.pop, self._key)
         form = "coroutine" if inspect.iscoroutinefunction(body) else "function"
         shape = source.Shape(slots if self._parameters.exact else source.PASS_THROUGH, form)
@@ -187,7 +189,7 @@ class _Guard(tracing.Sourceless):  # type: ignore[misc]
         except TypeError:
             return  # the call does not fit the signature, which the body or the contract will say
         if tracing.compiling():
-            _fail_in_trace(self, name, got, settings.mode)
+            _fail_in_trace(self._key, name, got, settings.mode)
         else:
             slots = [slot for slot in self._parameters.slots.values() if slot.name in self._hints]
             self._explain({slot.name: self._parameters.pick(slot, args, kwargs) for slot in slots})
@@ -201,7 +203,7 @@ class _Guard(tracing.Sourceless):  # type: ignore[misc]
         except _Misfit as misfit:
             name, got = misfit.args
         if tracing.compiling():
-            _fail_in_trace(self, name, got, settings.mode)
+            _fail_in_trace(self._key, name, got, settings.mode)
         else:
             self._explain({"return": result})
 
@@ -238,7 +240,8 @@ class _Guard(tracing.Sourceless):  # type: ignore[misc]
         return _shown(self._hints[name])
 
 
-def _fail_in_trace(guard: _Guard, name: str, got: str, mode: str) -> bool:
+def _fail_in_trace(key: str, name: str, got: str, mode: str) -> bool:
+    guard = _guards[key]
     guard.fail([Violation(name, "type", guard.expected(name), f"of type {got}")], mode)
     return True
 

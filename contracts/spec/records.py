@@ -26,7 +26,7 @@ def is_pytree(cls: type) -> bool:
     is_node = getattr(sys.modules.get("jax.tree_util"), "is_tree_node", None)
     if is_node is not None:
         return bool(is_node(cls))
-    return is_equinox(cls) or hasattr(cls, "_flax_dataclass")
+    return cls in getattr(sys.modules.get("jax._src.tree_util"), "_registry", ())  # older releases
 
 
 def is_equinox(cls: type) -> bool:

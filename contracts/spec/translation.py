@@ -101,7 +101,7 @@ class Translator:
                 except Unresolved as why:
                     self._problems += [Problem(str(why), why.evident)] * (not why.is_prose)
                     break
-            elif isinstance(hint, typing.TypeVar):
+            elif type(hint) is typing.TypeVar:  # a backport's Unpack only pretends to be one
                 if hint in where.variables:
                     hint, outer = where.variables[hint]
                     where = outer._replace(complete=where.complete, mapped=where.mapped)
@@ -142,7 +142,7 @@ class Translator:
         if isinstance(hint, (str, typing.ForwardRef)) or _is_alias(origin or hint):
             key = (hint, id(where.scope.module))
             return self._once(key, where, lambda: self._form(*self._resolved(hint, where)))
-        if isinstance(hint, (typing.TypeVar, typing.NewType, dataclasses.InitVar)):
+        if type(hint) is typing.TypeVar or isinstance(hint, (typing.NewType, dataclasses.InitVar)):
             return self._form(*self._resolved(hint, where))
         if origin is typing.Annotated:
             return self._annotated(args[0], args[1:], where)

@@ -1,5 +1,7 @@
 """JAX's transforms and export."""
 
+import traceback
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -67,7 +69,8 @@ def test_symbolic_sizes_that_may_agree_are_checked_in_the_call():
     assert program.call(jnp.ones((8, 4)), jnp.ones((8, 4))) == 64
     with pytest.raises(ValueError) as caught:
         program.call(jnp.ones((8, 4)), jnp.ones((1, 4)))
-    assert "target has size 1 on axis 0, but b = 8" in str(caught.value.__cause__ or caught.value)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "target has size 1 on axis 0, but b = 8" in shown
 
 
 def test_export_says_that_it_drops_value_clauses():

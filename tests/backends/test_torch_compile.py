@@ -11,8 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tensor_contracts as tc
+from tensor_contracts.backends.torch import private
 from tests.backends.test_torch import Head
 from tests.expect import python, violation
+
+DROPS_ASSERTS = private.inductor_drops_asserts()
+needs_asserts = pytest.mark.skipif(DROPS_ASSERTS, reason="this release's inductor drops asserts")
 
 
 class Graphs(list):
@@ -55,6 +59,16 @@ def test_graphs_are_those_of_the_undecorated_function(dynamic):
         compiled(torch.ones(8, 4), torch.zeros(1, 4))
 
 
+def test_value_clause_under_inductor_fails_or_is_told_of():
+    torch.compiler.reset()
+    compiled = torch.compile(tc.contract("[n] finite")(lambda x: x + 1), fullgraph=True)
+    with pytest.warns(tc.UncheckedWarning, match="inductor") if DROPS_ASSERTS else violation("x"):
+        compiled(torch.full((3,), torch.nan))
+    with violation("x", "rank"):
+        compiled(torch.ones(2, 2))
+
+
+@needs_asserts
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_inductor(dynamic):
     torch.compiler.reset()
@@ -66,6 +80,7 @@ def test_inductor(dynamic):
         compiled(torch.ones(8, 4), torch.zeros(1, 4))
 
 
+@needs_asserts
 def test_failed_value_does_not_abort_a_threaded_kernel():
     done = python(
         """
@@ -95,7 +110,7 @@ def test_twenty_functions_each_compile_once():
     assert len(graphs) == 20
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=needs_asserts)])
 def test_data_dependent_sizes_are_checked_in_the_graph(backend):
     total = tc.contract("[n]", "[n]")(lambda x, y: x.sum() + y.sum())
     torch.compiler.reset()
@@ -155,7 +170,8 @@ def test_module_compiles_and_exports(make):
     compiled, graphs = compile_counting(module, fullgraph=True)
     assert torch.equal(compiled(x), module(x))
     assert len(graphs) == 1
-    for strict in (False, True):
+    exports_strictly = torch.__version__ >= "2.9" or "forward" not in vars(module)
+    for strict in {False, exports_strictly}:
         assert torch.equal(torch.export.export(module, (x,), strict=strict).module()(x), module(x))
     with torch.autocast("cpu", torch.bfloat16):
         compiled(x.bfloat16())
@@ -198,11 +214,14 @@ def test_undeclared_parts_cause_no_recompile():
         x: torch.Tensor
         name: str
 
-    function = tc.contract({"x": "[n]"}, ("[n]", ...))(lambda batch, pair, step: batch.x + pair[0])
-    compiled, graphs = compile_counting(function, fullgraph=True)
-    for name in "abc":
-        compiled(Batch(torch.ones(2), name), (torch.ones(2), name), ord(name))
-    assert len(graphs) == 1
+    counts = []
+    for declare in (lambda f: f, tc.contract({"x": "[n]"}, ("[n]", ...))):
+        function = declare(lambda batch, pair, step: batch.x + pair[0])
+        compiled, graphs = compile_counting(function, fullgraph=True)
+        for name in "abc":
+            compiled(Batch(torch.ones(2), name), (torch.ones(2), name), ord(name))
+        counts.append(len(graphs))
+    assert counts[0] == counts[1]
     with violation("batch.x", kind="rank"):
         compiled(Batch(torch.ones(2, 2), "d"), (torch.ones(2), "d"), 0)
 

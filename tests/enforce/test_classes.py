@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 import tensor_contracts as tc
 from tests import modes
-from tests.expect import violation
+from tests.expect import last_frame, violation
 
 Vector = Float[np.ndarray, "n"]
 GOOD, BAD = np.ones(2), np.ones(3)
@@ -59,7 +59,7 @@ def test_dataclass_stays_what_it_was():
 def test_traceback_ends_where_the_instance_is_made():
     with violation("mask") as caught:
         Batch(GOOD, GOOD, BAD)
-    assert caught.traceback[-1].name == "test_traceback_ends_where_the_instance_is_made"
+    assert last_frame(caught) == "test_traceback_ends_where_the_instance_is_made"
 
 
 def test_fields_are_checked_as_post_init_leaves_them():

@@ -56,11 +56,14 @@ def test_values_every(every, due, where):
 
 
 def test_two_checks_of_one_spec_each_get_their_turn():
+    def first():
+        tc.check(BAD, "[k] finite")
+
+    def second():
+        tc.check(BAD, "[k] finite")
+
     with tc.configure(values_every=2):
-        turns = [
-            (fails(lambda: tc.check(BAD, "[k] finite")), fails(lambda: tc.check(BAD, "[k] finite")))
-            for _ in range(3)
-        ]
+        turns = [(fails(first), fails(second)) for _ in range(3)]
     assert turns == [(True, True), (False, False), (True, True)]
 
 

@@ -1,5 +1,6 @@
 """Ranks and sizes, on every backend and in every mode."""
 
+import numpy as np
 import pytest
 
 import tensor_contracts as tc
@@ -100,3 +101,9 @@ def test_checks_inside_a_body(run, tensor):
     assert float(run(body, tensor(5, 3), tensor(5))[0]) == 2
     with violation("y", kind="shape"):
         run(body, tensor(5, 3), tensor(4))
+
+
+def test_product_with_a_size_of_zero_leaves_its_other_name_unbound():
+    assert tc.check(np.ones((0, 0)), "[a a*b]").size == 0
+    with violation("value", "shape", "where a = 0"):
+        tc.check(np.ones((0, 1)), "[a a*b]")

@@ -19,7 +19,7 @@ from jaxtyping import Float, jaxtyped
 
 import tensor_contracts as tc
 from tests import modes
-from tests.expect import python, violation
+from tests.expect import last_frame, python, violation
 
 Vector = Float[np.ndarray, "n"]
 GOOD, BAD = np.ones(2), np.ones(3)
@@ -59,7 +59,7 @@ def test_other_annotations_are_checked(args, named, path, says):
     with violation(path, "type", says) as caught:
         pool(GOOD, *args, **named)
     assert caught.type is tc.ContractError
-    assert caught.traceback[-1].name == "test_other_annotations_are_checked"
+    assert last_frame(caught) == "test_other_annotations_are_checked"
 
 
 def test_plain_classes():
@@ -199,6 +199,8 @@ def test_types_hold_under_fullgraph(name):
     def bad(x):
         return scale(x, x.shape[0], 1.0, [0], None, "c")[0]
 
+    if name == "torch-dynamic" and torch.__version__ < "2.9":
+        pytest.skip("this release cannot trace beartype on a symbolic number")
     run = modes.MODES[name].run
     assert run(good, torch.ones(2)).tolist() == [1, 1]
     with violation("how", "type"):

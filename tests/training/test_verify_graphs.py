@@ -104,6 +104,7 @@ def test_attention_across_the_batch_is_found():
 
 def test_statistics_and_every_random_state_are_left_as_they_were():
     def draws(verified):
+        keras.backend.clear_session()
         keras.utils.set_random_seed(7)
         tf.random.get_global_generator().reset_from_seed(7)
         model = cnn(keras.Input((8, 8, 3)))
