@@ -32,7 +32,7 @@ notebooks: $(VENV)/.dev
 	$(BIN)/python -m tests.test_notebooks
 
 test-long: $(VENV)/.dev
-	HYPOTHESIS_PROFILE=long $(BIN)/python $(PYTEST) -m hypothesis
+	HYPOTHESIS_PROFILE=long $(BIN)/python $(PYTEST) --dist load -m hypothesis
 
 fuzz: $(VENV)/.dev
 	$(BIN)/pip install -q atheris

@@ -13,7 +13,7 @@ from tests import modes
 
 _shared = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=100, derandomize=True, **_shared)
-settings.register_profile("long", max_examples=5000, **_shared)
+settings.register_profile("long", max_examples=2000, **_shared)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

@@ -11,7 +11,7 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 
-from tensor_contracts.backends import numpy
+from tensor_contracts.backends import numpy, placeholders
 from tensor_contracts.backends.jax import private
 from tensor_contracts.backends.lookup import building_symbolically
 from tensor_contracts.backends.private_names import optional
@@ -81,9 +81,9 @@ class Jax(Backend):
             else size
             for axis, size in enumerate(value.shape)
         )
-        # Older releases of Keras build with these numbers for the sizes that are open.
-        if building_symbolically() and {83, 89} & {n for n in shape if type(n) is int}:
-            shape = tuple(Unknown(self, "axis", value, axis) for axis in range(len(shape)))
+        if building_symbolically() and any(map(placeholders.is_filled, shape)):
+            made_up = placeholders.made_up(shape)
+            shape = tuple(Unknown(self, "axis") if made_up[i] else n for i, n in enumerate(shape))
         is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
         dtype = "key" if is_key else numpy.dtype_name(value.dtype)
         return Facts(value, self, self.name, dtype, shape, _device(_stored(value)))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tensor_contracts.backends import tracing
+from tensor_contracts.backends import placeholders, tracing
 from tensor_contracts.backends.lookup import building_symbolically
 from tensor_contracts.backends.private_names import required
 from tensor_contracts.backends.protocol import (
@@ -85,7 +85,7 @@ class Torch(Backend):
             return (len(rows), *(sizes.pop() if len(sizes) == 1 else RAGGED for sizes in axes))
         shape: tuple[Any, ...] = tuple(tensor.shape)
         if building_symbolically():
-            made_up = private.keras_placeholders(shape)
+            made_up = placeholders.made_up(shape)
             return tuple(
                 Unknown(self, "axis", symbol=n) if made_up[i] else n for i, n in enumerate(shape)
             )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -26,7 +25,6 @@ _SYMBOLIC = tuple(
         ),
     )
 )
-_KERAS_FILLS = (83, 89)
 
 
 def never_compile(code: CodeType, nor_callees: bool = True) -> None:
@@ -147,19 +145,3 @@ def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
 def is_offloaded(module: torch.nn.Module) -> bool:
     """Whether Accelerate keeps weights of `module` on `meta` until their layer runs."""
     return any(hasattr(part, "_hf_hook") for part in module.modules())
-
-
-def keras_placeholders(shape: tuple[Any, ...]) -> list[bool]:
-    """Which sizes may come from the numbers that Keras puts for `None` while it builds."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "compute_output_spec" and "symbolic_call" in frame.f_locals:
-            tree = sys.modules["keras"].tree
-            inputs = tree.flatten((frame.f_locals["args"], frame.f_locals["kwargs"]))
-            if all(None not in tuple(getattr(x, "shape", ()))[1:] for x in inputs):
-                return [
-                    i == 0 or any(size % fill == 0 for fill in _KERAS_FILLS)
-                    for i, size in enumerate(shape)
-                ]
-        frame = frame.f_back
-    return [True] * len(shape)

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from importlib.metadata import version
 
 import keras
 import numpy as np
@@ -145,9 +144,7 @@ def test_builds_trains_and_fails_on_every_backend(backend):
         assert placed(np.ones((1, 3), "f")).shape == (1, 2)
         print(keras.backend.backend())
     """
-    queues = str(not version("jax").startswith("0.6."))  # which only logs a failure that it queued
-    done = python(program, KERAS_BACKEND=backend, JAX_CPU_ENABLE_ASYNC_DISPATCH=queues)
-    assert done.stdout.split()[-1] == backend
+    assert python(program, KERAS_BACKEND=backend).stdout.split()[-1] == backend
 
 
 def test_contract_on_a_metric_holds_its_updates():

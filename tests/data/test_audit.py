@@ -377,3 +377,7 @@ def test_nan_is_a_finding_in_any_share_unless_a_spec_allows_it(spoiled):
     assert f"holds a NaN or an infinity in {spoiled} sample" in finding
     assert tc.audit(samples, "float[3]").ok
     assert tc.audit(samples, "float[3] finite").violation_count == spoiled
+
+
+def test_text_among_records_is_named_whatever_their_fields():
+    assert found(tc.audit([{}] * 9 + ["a"])) == [(9, "sample", "structure")]

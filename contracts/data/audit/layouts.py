@@ -32,6 +32,7 @@ _MAX_ITEMS = 8  # in a list whose items may each have a role of their own
 _MAX_TUPLE = 32
 _MAX_KEYS = 256
 _NUMBERS = {"bool": False, "int64": 0, "float64": 0.0, "complex128": 0j}
+_TEXTS: dict[Layout, Any] = {("other", "str"): "", ("other", "bytes"): b""}
 _INT: Layout = ("tensor", "python", "int64", 0)
 _FLOAT: Layout = ("tensor", "python", "float64", 0)
 
@@ -133,6 +134,8 @@ def _class_named(name: str, base: type) -> type:
 
 def stand_in(layout: Layout, sizes: Iterator[int]) -> Any:
     """A value that matches whatever the sample did, value clauses and devices aside."""
+    if layout in _TEXTS:
+        return _TEXTS[layout]
     tag = layout[0]
     if tag == "tensor":
         _, framework, dtype, rank = layout
