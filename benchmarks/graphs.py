@@ -94,7 +94,7 @@ def step_time(work: str, extra: int, rivals: dict[str, Callable[[], Any]]) -> No
     ratio, noise = (timings[name].over(timings["plain"]) for name in ("ours", "again"))
     step = duration(timings["plain"].best)
     figure = f"{extra} more ops, {ratio:.3f}x {step} (noise {noise:.3f}x)"
-    row(work, figure, "none, within noise", extra == 0 and ratio < 1.02 + abs(noise - 1))
+    row(work, figure, "none, within noise", extra == 0 and ratio < 1.01 + abs(noise - 1))
 
 
 def xla() -> None:
