@@ -6,6 +6,7 @@ The suite does not collect this file, which takes long and downloads a model. As
 
 import peft
 import pytest
+import tensorflow as tf
 import transformers as hf
 
 from tensor_contracts.integrations import keras, transformers
@@ -19,8 +20,18 @@ def test_transformers(name):
     architectures.assert_transformer_is_left_alone(name)
 
 
+@pytest.fixture
+def arithmetic_as_written():
+    """TensorFlow may reorder a product in only one of two graphs, which changes an update's last
+    bit. Batch norm over four samples makes much of that."""
+    before = tf.config.optimizer.get_experimental_options().get("arithmetic_optimization", True)
+    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
+    yield
+    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": before})
+
+
 @pytest.mark.parametrize("name", architectures.APPLICATIONS)
-def test_keras_applications(name):
+def test_keras_applications(name, arithmetic_as_written):
     watched = architectures.run_application(name, [keras.Watch()])
     assert watched == architectures.run_application(name)
 
