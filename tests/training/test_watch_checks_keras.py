@@ -265,11 +265,6 @@ def attention():
 
 
 LOOKALIKES = {
-    "Keras undoes the softmax": (
-        dense(3, "softmax"),
-        losses.SparseCategoricalCrossentropy(from_logits=True),
-        LABELS,
-    ),
     "an ignored class": (
         dense(3, "softmax"),
         losses.SparseCategoricalCrossentropy(ignore_class=255),
@@ -292,6 +287,13 @@ def test_a_lookalike_draws_nothing(name, watch):
     make, loss, targets = LOOKALIKES[name]
     train(make, loss, ROWS, targets, watch, GRAPH, validation_data=(ROWS, targets))
     assert not watch.findings
+
+
+@pytest.mark.parametrize("options", [GRAPH, EAGER], ids=["graph", "eager"])
+def test_a_softmax_that_keras_undoes_on_one_backend_is_named(options, watch):
+    loss = losses.SparseCategoricalCrossentropy(from_logits=True)
+    train(dense(3, "softmax"), loss, ROWS, LABELS, watch, options)
+    assert watch.checks == ["logits"]
 
 
 def test_targets_that_sample_weights_mask_draw_nothing(watch):

@@ -44,7 +44,7 @@ def test_a_finding_warns_once_with_its_place_evidence_and_remedy():
         "Contract violated in head (Softmax) at step 1\n"
         "cross_entropy wants logits, but was given probabilities, from a softmax in head.\n"
         f"  at {finding.line}\n\n"
-        "Hint: Remove that softmax for training. Applied twice, it flattens the gradients.\n\n"
+        "Hint: Remove that softmax for training: the loss applies its own.\n\n"
         'If this is meant, silence the check with ignore=["logits"], or --ignore logits.'
     )
 

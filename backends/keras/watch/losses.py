@@ -26,15 +26,14 @@ from tensor_contracts.backends.protocols.watch import Loss
 class _Entropy(NamedTuple):
     takes: Any
     parameters: tuple[str, ...]  # the target, the scores, and then the options
-    undoes: str = ""  # on TensorFlow, Keras takes this activation's input in place of its output
 
 
 _OF_KERAS = ("target", "output", "from_logits", "axis")
 _OF_TENSORFLOW = ("labels", "logits", "axis")
 KERAS_ENTROPIES = {
-    "binary_crossentropy": _Entropy("binary", _OF_KERAS, "Sigmoid"),
-    "categorical_crossentropy": _Entropy("distribution", _OF_KERAS, "Softmax"),
-    "sparse_categorical_crossentropy": _Entropy("classes", _OF_KERAS, "Softmax"),
+    "binary_crossentropy": _Entropy("binary", _OF_KERAS),
+    "categorical_crossentropy": _Entropy("distribution", _OF_KERAS),
+    "sparse_categorical_crossentropy": _Entropy("classes", _OF_KERAS),
 }
 TENSORFLOW_ENTROPIES = {
     "sigmoid_cross_entropy_with_logits": _Entropy("binary", _OF_TENSORFLOW[:2]),
@@ -59,12 +58,6 @@ def _is_in_a_metric() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     owners = (one.f_locals.get("self") for one in frames if one.f_code.co_name == "update_state")
     return any(isinstance(one, keras.metrics.Metric) for one in owners)
-
-
-def _gets_its_logits_back(scores: Any, entropy: _Entropy) -> bool:
-    """Then `from_logits` makes no difference, and it is no fault to set it."""
-    made_by = getattr(getattr(scores, "op", None), "type", None)
-    return bool(entropy.undoes) and (hasattr(scores, "_keras_logits") or made_by == entropy.undoes)
 
 
 class _Thread(threading.local):
@@ -123,8 +116,7 @@ class Losses:
             # `ignore_class` has put zeros in the place of some of both.
             floats = (x for x in scores_node.inputs if x.is_float and x.shape == scores_node.shape)
             scores_node = next(floats, scores_node)
-        says_logits = given.get("from_logits", not entropy.undoes)
-        wants_logits = says_logits and not _gets_its_logits_back(scores, entropy)
+        wants_logits = given.get("from_logits", "from_logits" not in entropy.parameters)
         rank, axis = len(scores_node.shape), given.get("axis")
         axis = (-1 if axis is None else axis) % rank if rank and entropy.takes != "binary" else None
         loss = Loss(

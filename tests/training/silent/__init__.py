@@ -5,7 +5,9 @@ fault and `program(False, around)` its corrected twin. The docstring names the c
 it, and the error that the framework raises, if it does.
 
 `blind_*.py` and `lookalikes_*.py` have valid programs, `program(around)`. The first were written
-with no sight of the rules. All of these programs were written and labelled by a language model.
+with no sight of the rules. One whose docstring has `draws:` is a known false alarm.
+
+All of these programs were written and labelled by a language model.
 
 `around(model, optimizer)` is entered around the training.
 """

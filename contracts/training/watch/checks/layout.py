@@ -107,9 +107,14 @@ class LayoutCheck(Check):
         reshape = _before_elementwise(given)
         if reshape.kind == "join" and reshape.inputs[0].shape == given.shape[1:] and axis > 0:
             reshape, axis = _before_elementwise(reshape.inputs[0]), axis - 1  # sample by sample
+        is_moved = reshape.kind == "transpose" and 0 <= axis < len(reshape.shape)
+        if is_moved and (before := reshape.inputs[0]).shape.count(reshape.shape[axis]) == 1:
+            reshape, axis = _before_elementwise(before), before.shape.index(reshape.shape[axis])
         if reshape.kind != "reshape" or not 0 <= axis < len(reshape.shape):
             return
         source = _before_reshapes(reshape)
+        if is_moved and _features_axis(source) is None:  # data may be regrouped on purpose
+            return
         if was := _swapped_channels(source, reshape.shape, axis):
             evidence = (
                 f"The {reshape.shape[axis]} channels were {was}, and {consumer} then takes them "

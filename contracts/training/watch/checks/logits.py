@@ -166,7 +166,7 @@ class LogitsCheck(Check):
             made,
             f"{user} wants logits, but was given probabilities, from a {made.kind}"
             f"{place_of(made)}.",
-            f"Remove that {made.kind} for training. Applied twice, it flattens the gradients.",
+            f"Remove that {made.kind} for training: the loss applies its own.",
         )
 
     def _report(self, site: Site, made: Node, sentence: str, hint: str) -> None:
