@@ -33,9 +33,14 @@ class Call:
         self.moved_to = moved_to
         self.tensors = tensors = self._tensors()
         self.has_inputs = True
-        self.computed = [tensor.grad_fn is not None for tensor in tensors]
-        self.shapes = [shape for tensor in tensors if (shape := shape_of(tensor))]
-        self.devices = {moved_to or tensor.device for tensor in tensors}
+        self.computed: list[bool] = []
+        self.shapes: list[tuple[int, ...]] = []
+        self.devices: set[torch.device] = set()
+        for tensor in tensors:
+            self.computed.append(tensor.grad_fn is not None)
+            self.devices.add(moved_to or tensor.device)
+            if shape := shape_of(tensor):
+                self.shapes.append(shape)
         self.with_gradients = torch.is_grad_enabled()
         self._autocast = _autocast(self.devices) if internals.names().any_autocast() else None
         self.random = random_state(self.devices)

@@ -27,7 +27,8 @@ from tensor_contracts.backends.tracing import machinery
 # Past these, the calls of a step that accumulates gradients are checked early and let go.
 _MAX_CALLS_KEPT = 64
 _MAX_BYTES_KEPT = 128 << 20
-_MAX_KEPT_WHOLE = 1 << 16  # elements
+_MAX_KEPT_WHOLE = 1 << 16  # elements of a gradient
+_MAX_KEPT_WHOLE_ALONE = 1 << 20  # the same, where no other call is kept
 _serials = itertools.count()
 
 
@@ -58,11 +59,6 @@ def _graph_died(held: weakref.ref[Call], _: object) -> None:
     call = held()
     if call is not None and not call.peaks and not call.arrived:
         call.release_inputs()
-
-
-def _itself_or_extremes(gradient: torch.Tensor) -> torch.Tensor:
-    """A gradient is looked at only after a failure, so a small one is cheapest to keep whole."""
-    return gradient if gradient.numel() <= _MAX_KEPT_WHOLE else torch.stack(gradient.aminmax())
 
 
 class FiniteMeter:
@@ -165,7 +161,7 @@ class FiniteMeter:
 
     def _reduced(self, tensor: torch.Tensor, reduce: Callable[[torch.Tensor], Any]) -> Any:
         """`reduce` of the tensor's elements, or `None` if there are none to check."""
-        if self.is_capturing():
+        if not tensor.is_cpu and self.is_capturing():
             return None
         try:
             elements = watch_values.readable(tensor)
@@ -177,17 +173,23 @@ class FiniteMeter:
             self._probe.listener.unchecked(f"finite: the values of a {name} cannot be read")
             return None
 
+    def _itself_or_extremes(self, gradient: torch.Tensor) -> torch.Tensor:
+        """A gradient is looked at only after a failure, so it is cheapest to keep it whole."""
+        room = _MAX_KEPT_WHOLE_ALONE if len(self._pending) == 1 else _MAX_KEPT_WHOLE
+        return gradient if gradient.numel() <= room else torch.stack(gradient.aminmax())
+
     @machinery
     def _arrived(self, mark: _GraphMark, position: int, gradient: Any) -> None:
         call = mark.call()
         if call is None or gradient is None:
             return
-        kept = self._reduced(gradient, _itself_or_extremes)
+        kept = self._reduced(gradient, self._itself_or_extremes)
         if kept is None:
             return
         call.arrived = {**call.arrived, position: kept}  # another thread may be reading it
-        backward = internals.names().backward_pass()
-        if not self._probe.optimizers.given and self._followed_backward != backward:
+        if self._probe.optimizers.given:
+            return
+        if self._followed_backward != (backward := internals.names().backward_pass()):
             self._followed_backward = backward
             internals.after_backward(self._after_backward)
 

@@ -79,13 +79,14 @@ class Layers:
         self.model = model
         self.modules: dict[int, tuple[str, nn.Module]] = {}
         self._tables: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
-        self._order_of_calls: dict[int, None] = {}
+        self.called: dict[int, None] = {}  # the ids of layers, in the order of their first calls
         self.refresh()
 
     def refresh(self) -> None:
         """Take in the layers that were added, wrapped or replaced."""
         named = [(internals.plain_name(k), one) for k, one in self.model.named_modules()]
         self.modules = {id(module): (name, module) for name, module in named}
+        self.called = {key: None for key in list(self.called) if key in self.modules}
         self.sharded = any(internals.is_sharded(module) for _, module in named)
         # FSDP and Accelerate keep weights away from their layer's device until it runs.
         parked = self.sharded or private.is_offloaded(self.model)
@@ -101,11 +102,11 @@ class Layers:
 
     def note_call(self, module: nn.Module) -> None:
         if id(module) in self.modules:
-            self._order_of_calls[id(module)] = None
+            self.called[id(module)] = None
 
     def in_order_of_calls(self) -> list[nn.Module]:
         """The layers that have been called, in the order of their first calls."""
-        return [self.modules[key][1] for key in list(self._order_of_calls) if key in self.modules]
+        return [self.modules[key][1] for key in list(self.called) if key in self.modules]
 
     def running(self, with_inputs: bool = True) -> Site | None:
         """The innermost layer that this thread is in, and the user's line, in the watched call."""

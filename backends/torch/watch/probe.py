@@ -154,21 +154,27 @@ class TorchProbe:
                 self.listener.report(failure, self.step)
 
     def _route(self, module: nn.Module) -> Callable[..., Any] | None:
+        """Runs before every call of every module, so the commonest case comes first."""
+        thread, key = self._thread, id(module)
+        if thread.inside and not thread.emits_calls and key in self.layers.called:
+            if key not in self._lookups.tables:
+                return None
         if not self.listener.active:
             return None
-        self.layers.note_call(module)
-        # DDP is left to move the inputs first; the model beneath it comes here in its turn.
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            self._replicas.note_wrapper(module)
-            return None
-        if self._thread.inside:
-            run = self._route_inner(module) if self._thread.emits_calls else None
-            if self._lookups.tables and id(module) in self._lookups.tables:
+        if key not in self.layers.called:
+            # DDP is left to move the inputs first; the model beneath it comes here in its turn.
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                self._replicas.note_wrapper(module)
+                return None
+            self.layers.note_call(module)
+        if thread.inside:
+            run = self._route_inner(module) if thread.emits_calls else None
+            if key in self._lookups.tables:
                 run = run or internals.diverted_after(self._route, module)
                 return functools.partial(self._lookups.run, module, run)
             return run
         inner = module if module is self.layers.model else unwrapped(module)
-        if inner not in self.layers or self.passes_through(inner):
+        if id(inner) not in self.layers.modules or self.passes_through(inner):
             return None
         return functools.partial(self._call, module, inner)
 
@@ -231,7 +237,8 @@ class TorchProbe:
         thread.emits_calls = self.emits_events and wants_calls(self.listener)
         if Cut in wanted:
             thread.rows = self._batch.observer_for(call)
-        self._replicas.before_call(module, call)
+        if self._replicas.is_needed:
+            self._replicas.before_call(module, call)
         self.inspector.before_call(call)
         return call
 
@@ -281,14 +288,16 @@ class TorchProbe:
             )
         self._scalers.one_has_stepped |= skipped is not None
         try:
-            self._replicas.before_update(parameters, self.step)
+            if self._replicas.is_needed:
+                self._replicas.before_update(parameters, self.step)
             self._finite.before_update(parameters, may_skip=skipped is not None)
             self.values.read()
         finally:
             self.step += own
 
     def _after_update(self, optimizer: Any, is_compiled: bool) -> None:
-        self._replicas.after_update(optimizer)
+        if self._replicas.is_needed:
+            self._replicas.after_update(optimizer)
         self.inspector.after_update(optimizer, may_observe=not is_compiled)
 
     def _emits_updates(self) -> bool:

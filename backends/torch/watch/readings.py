@@ -84,7 +84,7 @@ class Readings:
     def note_loss(self, loss: Any) -> None:
         """Have `loss` read if the test for NaNs reads anything. It is not worth a read itself."""
         if len(self._losses) < _MAX_LOSSES and nan_tests.is_ordinary(loss) and not loss.ndim:
-            if not nan_tests.is_capturing():
+            if loss.is_cpu or not nan_tests.is_capturing():
                 self._losses.append(loss.detach())
 
     def summarise(
@@ -129,7 +129,7 @@ class Readings:
         """Read `scalars`, and by the same transfer all that waits. `read` gives those answers."""
         waiting, losses = self._waiting, self._losses if scalars else []
         self._waiting, self._losses = [], []
-        asked = [one for question in waiting for one in question.scalars]
+        asked = [one for question in waiting for one in question.scalars] if waiting else ()
         numbers = nan_tests.read([*scalars, *losses, *asked])
         start = len(scalars) + len(losses)
         if math.isnan(sum(numbers[len(scalars) : start])):

@@ -70,6 +70,7 @@ class ReplicaMeter:
         self._known: weakref.WeakKeyDictionary[nn.Module, _Replica | None]
         self._known = weakref.WeakKeyDictionary()
         self._has_searched = False
+        self.is_needed = True  # until training is found to have no other rank
 
     @functools.cached_property
     def _name(self) -> str | None:
@@ -95,6 +96,7 @@ class ReplicaMeter:
 
     def _add(self, wrapper: DistributedDataParallel, peers: list[int]) -> _Replica:
         """A wrapper takes the place of an earlier one around the same module."""
+        self.is_needed = True
         if not self._replicas:
             with contextlib.suppress(Unchecked):
                 backward.intercept(self._around_backward)
@@ -121,6 +123,7 @@ class ReplicaMeter:
         if not self._has_searched and call.module.training:
             self._has_searched = True
             self._search()
+            self.is_needed = distributed_rank() is not None
         for replica in self._replicas.values():
             replica.before_call(call)
 
