@@ -42,7 +42,7 @@ class Around:
         return {finding.check for watch in self.watches for finding in watch.findings}
 
 
-@pytest.mark.parametrize("program", programs("reported"))
+@pytest.mark.parametrize("program", programs("reported", "invented"))
 def test_a_fault_is_named_by_its_check(program):
     check, around = re.match(r"check: (\w+)", program.__doc__)[1], Around()
     with warnings.catch_warnings(record=True) as seen:
@@ -58,7 +58,7 @@ def test_a_fault_is_named_by_its_check(program):
     assert check in around.checks
 
 
-@pytest.mark.parametrize("program", programs("reported"))
+@pytest.mark.parametrize("program", programs("reported", "invented"))
 def test_its_corrected_twin_draws_nothing(program):
     around = Around()
     assert program(False, around) == program(False, unwatched)

@@ -20,6 +20,7 @@ class Program:
     function: Callable
     watchable: bool = False  # its framework is one that `watch` serves
     faulty: bool = False  # it makes a NaN and goes on, so `watch` must warn and change nothing
+    suspect: bool = False  # it has a silent fault, of which `watch` must warn in any mode
     unchecked: str = ""  # words of an UncheckedWarning that is right for it
 
     @property
@@ -138,7 +139,7 @@ def _wrong_warnings(program, way, caught):
     faults = [str(one.message) for one in caught if one.category is tc.ContractWarning]
     gaps = [str(one.message) for one in caught if one.category is tc.UncheckedWarning]
     wrong = [text for text in gaps if not (program.unchecked and program.unchecked in text)]
-    if not (program.faulty and way.uses_watch):
+    if not ((program.faulty or program.suspect) and way.uses_watch):
         wrong += faults
     elif not faults:
         return ["the fault gave no warning"]

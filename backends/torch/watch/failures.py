@@ -104,13 +104,14 @@ def _in_a_layer(error: BaseException, call: Call, layers: Layers) -> bool:
 
 
 def explain_later_error(
-    error: BaseException, module: nn.Module, devices: set[torch.device], layers: Layers
+    error: BaseException, last: tuple[nn.Module, set[torch.device]] | None, layers: Layers
 ) -> Failure | None:
-    """The finding behind an error that was raised after `module` had returned.
+    """The finding behind an error that was raised outside the model's calls.
 
-    For a clash of devices, it has the tensor that may be behind it.
+    `last` is the module that was called last, if any, and the devices of its inputs. For a clash of
+    devices, the finding has the tensor that may be behind it.
     """
-    strays = layers.left_behind(module, devices) if fault_signs.is_about_devices(error) else []
+    strays = layers.left_behind(*last) if last and fault_signs.is_about_devices(error) else []
     if not strays:
         return _going_on(error, layers)
     frames = _innermost_first(error)

@@ -51,6 +51,7 @@ class Inspector:
         self._thread = 0  # the one that is inspected
         self._calls: dict[int, int] = {}  # by module, in this inspection
         self._round, self._leader = 1, 0  # rounds are counted by the first optimizer to step
+        self._has_followers = False
         self._calls_since_backward: dict[int, int] = {}
         self._kinds: dict[tuple[int, bool, bool, bool], list[int]] = {}  # the rounds that had each
 
@@ -119,11 +120,13 @@ class Inspector:
 
     def after_update(self, optimizer: object, may_observe: bool) -> None:
         self._leader = self._leader or id(optimizer)
+        self._has_followers |= id(optimizer) != self._leader
         if id(optimizer) == self._leader:
             self._round += 1
             follows = self.recorder is not None
             self.end()
-            if self._round in INSPECTED_STEPS:
+            # The step of any other optimizer spans two rounds. Two whole ones take four.
+            if self._round in INSPECTED_STEPS or (self._has_followers and self._round == 4):
                 self.begin(follows)
         if self.recorder is not None and may_observe and not nan_tests.is_capturing():
             self.resume()

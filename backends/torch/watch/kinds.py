@@ -97,6 +97,8 @@ def node_for(
         node.axis = 1
     elif kind == "blend" and str(operation.kwargs.get("mode")).startswith("nearest"):
         node.kind = "select"
+    elif name in ("max", "min") and len(inputs) == 2:  # element by element, as `maximum` is
+        node.kind = "activation"
     elif name == "getitem" and _only_adds_axes(operation.args[1]):
         node.kind = "new axis"
     elif name == "pow" and isinstance(power := operation.argument(1, "exponent"), (int, float)):

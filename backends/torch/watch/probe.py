@@ -148,8 +148,8 @@ class TorchProbe:
             self._replicas.finish()
         elif isinstance(error, Exception) and fault_signs.is_about_values(error):
             self._finite.settle_all()
-        if error is not None and self._last is not None:
-            failure = failures.explain_later_error(error, *self._last, self.layers)
+        if error is not None:
+            failure = failures.explain_later_error(error, self._last, self.layers)
             if failure is not None:
                 self.listener.report(failure, self.step)
 

@@ -1,8 +1,8 @@
 """Small programs with faults that raise nothing, and valid programs that resemble them.
 
-`reported_*.py` has faults, most of them after a public report. `program(True, around)` runs the
-fault and `program(False, around)` its corrected twin. The docstring names the check that must find
-it, and the error that the framework raises, if it does.
+`reported_*.py` has faults, most of them after a public report, and `invented_*.py` has more.
+`program(True, around)` runs the fault and `program(False, around)` its corrected twin. The
+docstring names the check that must find it, and the error that the framework raises, if it does.
 
 `blind_*.py` and `lookalikes_*.py` have valid programs, `program(around)`. The first were written
 with no sight of the rules. One whose docstring has `draws:` is a known false alarm.

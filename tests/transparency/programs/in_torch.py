@@ -406,6 +406,36 @@ def compiled_with_a_graph_break_and_changing_sizes(run):
     train(run, model, lambda: torch.randn(next(sizes), 4))
 
 
+@program
+def losses_of_every_kind_through_inspected_and_plain_steps(run):
+    model = run.declare(Net(), **ROWS)
+    optimizers = [torch.optim.Adam(part.parameters()) for part in (model.first, model.last)]
+    with run.watched(model, optimizers):
+        for _ in range(9):
+            scores, labels = run.activation(model(rows())), torch.randint(3, (6,))
+            loss = functional.cross_entropy(scores, labels, label_smoothing=0.1)
+            loss += functional.nll_loss(scores.log_softmax(1), labels)
+            loss += functional.binary_cross_entropy(scores.sigmoid(), torch.rand(6, 3))
+            run.keep("loss", loss).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            del scores, loss
+            run.end_step()
+        with torch.no_grad():
+            run.keep("validation", functional.cross_entropy(model.eval()(rows()), labels))
+
+
+@program(suspect=True)
+def softmax_before_a_cross_entropy(run):
+    def step(run, model, x):
+        loss = functional.cross_entropy(run.activation(model(x)).softmax(1), torch.arange(6) % 3)
+        loss.backward()
+        return loss
+
+    train(run, run.declare(Net(), **ROWS), step=step)
+
+
 def with_one_bad_step(run, bad_layer):
     """The second batch is zero, which `bad_layer` makes a NaN of. That step is left out."""
 

@@ -7,6 +7,7 @@ reported only if nothing shows that its pairs are meant.
 from __future__ import annotations
 
 import itertools
+from typing import NamedTuple
 
 from tensor_contracts.backends.protocols.flow import Node, Shape, Site
 from tensor_contracts.backends.protocols.watch import Backward, Loss
@@ -29,32 +30,45 @@ def _are_crossed(one: Shape, other: Shape) -> bool:
     return long[len(long) - len(short)] == 1 or long == (*short, 1)
 
 
-def _are_meant(pair: tuple[Node, Node], squared_after: int | None) -> bool:
-    """`squared_after` counts the operations between the pair's and a square, if one follows."""
+class _Later(NamedTuple):
+    """What happens to a tensor on its way to the loss."""
+
+    squared_after: int | None = None  # the operations between it and a square, if one follows
+    meets_targets: bool = False  # its error from one target for each sample is the loss
+
+
+def _are_meant(pair: tuple[Node, Node], later: _Later) -> bool:
     short, long = sorted(pair, key=lambda node: len(node.shape))
     sources = origin(short), origin(long)
     if sources[0] is sources[1] or any(one.kind == "weight" for one in sources):
         return True
     was_given_the_axis = origin(long, ("copy", "detach")).kind == "new axis"
     if short.is_learned and long.is_learned:
-        return was_given_the_axis or squared_after != 0
-    return was_given_the_axis and squared_after is None
+        return was_given_the_axis or not (later.squared_after == 0 or later.meets_targets)
+    return was_given_the_axis and later.squared_after is None
 
 
-def _crossing(node: Node, squared_after: int | None, depth: int = 0) -> Node | None:
+def _crossing(node: Node, later: _Later, depth: int = 0) -> Node | None:
     """The accidental broadcast that gave `node` its shape, if nothing else has that shape."""
     if node.kind not in _ELEMENTWISE or depth > _MAX_DEPTH:
         return None
     full = [one for one in node.inputs if one.shape == node.shape]
     for pair in () if full else itertools.combinations(node.inputs, 2):
         if _are_crossed(pair[0].shape, pair[1].shape):
-            return None if _are_meant(pair, squared_after) else node
+            return None if _are_meant(pair, later) else node
+    squared_after, meets_targets = later
+    if node.kind == "subtract" and squared_after == 0:
+        meets_targets |= any(_is_one_target_a_sample(one, node) for one in node.inputs)
     if node.kind == "square":
         squared_after = 0
     elif squared_after is not None:
         squared_after = None if node.kind in _BENDS else squared_after + 1
-    found = [_crossing(one, squared_after, depth + 1) for one in full]
+    found = [_crossing(one, _Later(squared_after, meets_targets), depth + 1) for one in full]
     return found[0] if found and all(found) else None
+
+
+def _is_one_target_a_sample(node: Node, pairs: Node) -> bool:
+    return not node.is_learned and bool(node.shape) and _extent(node.shape) < _extent(pairs.shape)
 
 
 def _elementwise_inputs(node: Node) -> list[Node]:
@@ -101,8 +115,8 @@ class BroadcastCheck(Check):
             largest = max((one.shape for one in operands), key=_extent)
             full = [one for one in operands if one.shape == largest]
             # Against a single column, a built-in loss cannot mean a matrix of pairs.
-            squared_after = 1 if len(full) < len(operands) else None
-            found = [_crossing(one, squared_after) for one in full]
+            later = _Later(1, meets_targets=True) if len(full) < len(operands) else _Later()
+            found = [_crossing(one, later) for one in full]
             if all(found) and found[0] is not None and found[0].site is not None:
                 shapes = sorted({one.shape for one in found[0].inputs}, key=len)
                 self._report(found[0].site, "The loss", shapes[-1], shapes[-2])

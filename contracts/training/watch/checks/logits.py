@@ -13,6 +13,7 @@ from tensor_contracts.backends.protocols.flow import Allowed, Node, Site, Summar
 from tensor_contracts.backends.protocols.watch import Loss, Operation, Tensor
 from tensor_contracts.training.watch.check import Check, register
 from tensor_contracts.training.watch.finding import Finding
+from tensor_contracts.training.watch.hints import sizes
 from tensor_contracts.training.watch.history import SAME_ELEMENTS, ends, origin, place_of
 
 _SLACK = 0.01  # for rounding in half precision
@@ -55,6 +56,18 @@ def _is_over_one_unit(node: Node) -> bool:
     return layer.kind in ("linear", "convolution") and layer.axis == node.axis
 
 
+def _over_another_axis(loss: Loss) -> Node | None:
+    """The softmax behind the scores, if its sizes show that the classes lie on another axis."""
+    made = origin(loss.scores_node, ("copy", "reshape", "transpose"))
+    if made.kind not in ("softmax", "log softmax") or made.axis is None or loss.axis is None:
+        return None
+    classes, size = loss.scores_node.shape[loss.axis], made.shape[made.axis]
+    is_elsewhere = classes is not None and classes != size and classes in made.shape
+    is_known = size is not None or made.shape == loss.scores_node.shape
+    is_a_choice = loss.takes == "classes" and not loss.is_masked
+    return made if is_elsewhere and is_known and is_a_choice else None
+
+
 @register
 class LogitsCheck(Check):
     name = "logits"
@@ -86,6 +99,14 @@ class LogitsCheck(Check):
                     f"{loss.name} was given scores for one class, so it is always 0.",
                     "For two classes use a binary cross-entropy, or two units.",
                 )
+        elif loss.wants != "logits" and (made := _over_another_axis(loss)):
+            self._report(
+                loss.site,
+                made,
+                f"The {made.kind}{place_of(made)} runs over axis {made.axis} of "
+                f"{sizes(made.shape)}, and not over the classes that {loss.name} chooses among.",
+                "Take it over the axis of the classes.",
+            )
         elif loss.wants == "logits":
             self._expect_logits(loss)
         elif loss.wants == "probabilities":
@@ -151,7 +172,7 @@ class LogitsCheck(Check):
             made = _source(logarithm.inputs[0], ("softmax",))
             if made and (earlier := _source(made.inputs[0], ("softmax",))):
                 self._report_probabilities(made.site or loss.site, "A softmax", earlier)
-        elif _source(node, ("unknown", "activation")):
+        elif _source(node, ("unknown", "activation", "matmul")):
             site = loss.site
 
             def report(seen: Summary, step: int) -> None:
