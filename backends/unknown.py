@@ -21,6 +21,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+from tensor_contracts.backends.digest import Pending
+
 LEAVES = ("axis", "rank", "axes", "size", "holds")
 ABSENT = -1
 VECTOR_LENGTH = 64
@@ -74,6 +76,8 @@ class Deferred(NamedTuple):
     message: tuple[Any, ...]  # text and sizes, to be printed in turn
     fatal: bool  # False to log and go on
     report: Callable[[str], None]  # raises or warns, for a graph that can call back into Python
+    prepare: Callable[[], Pending]  # while tracing, for a report that a digest will fill in
+    open_bounds: tuple[Unknown, ...] = ()  # of a value clause: those that only the graph knows
 
 
 class GraphBackend:

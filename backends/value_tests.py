@@ -68,6 +68,14 @@ class ValueRule(ABC):
     def passing(ops: Operations, x: Any, numbers: Numbers) -> Any:
         """A tensor of bools, of any shape, that are all true if `x` passes."""
 
+    @classmethod
+    def measured(cls, ops: Operations, x: Any, numbers: Numbers) -> Any:
+        """The numbers that `passing` judges, in the shape of its mask, for a graph to quote.
+
+        With `None`, a graph says only that the clause has failed.
+        """
+        return x if cls.elementwise else None
+
     @staticmethod
     def passes_between(least: Any, greatest: Any, numbers: Numbers) -> bool:
         """Whether every tensor with this minimum and maximum surely passes."""

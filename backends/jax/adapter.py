@@ -13,7 +13,8 @@ import numpy as np
 
 from tensor_contracts.backends import numpy, placeholders
 from tensor_contracts.backends.call_context import building_symbolically
-from tensor_contracts.backends.jax import modules, private, shards
+from tensor_contracts.backends.digest import Pending
+from tensor_contracts.backends.jax import digests, modules, private, shards
 from tensor_contracts.backends.jax.operations import OPERATIONS
 from tensor_contracts.backends.private_names import optional
 from tensor_contracts.backends.protocols.tensors import (
@@ -54,13 +55,24 @@ def _dtype_name(dtype: Any) -> str:
     return numpy.dtype_name(np.dtype(dtype))
 
 
-def _holds(value: Any, test: ValueTest) -> Any:
+def _operands(value: Any, test: ValueTest) -> tuple[Any, Any]:
+    """The array and the numbers that a clause's rule is given."""
     x = jax.lax.stop_gradient(value.todense() if _is_sparse(value) else value)
-    rule = RULES[test.word]
-    if rule.needs_order and x.dtype.itemsize < 4:
-        x = x.astype(jnp.float32)
-    numbers = jax.tree_util.tree_map(_compute, test.numbers)
-    return rule.passing(OPERATIONS, x, numbers).all()
+    return x, jax.tree_util.tree_map(_compute, test.numbers)
+
+
+def _holds(value: Any, test: ValueTest) -> Any:
+    x, numbers = _operands(value, test)
+    return RULES[test.word].passing(OPERATIONS, digests.widened(x, test.word), numbers).all()
+
+
+def _evidence(check: Deferred) -> digests.Evidence:
+    """What a digest of the check's tensor is made from. A choice of several specs has none."""
+    if check.condition.op != "holds":
+        return digests.NONE
+    value, test = check.condition.args
+    bounds = [_compute(bound) for bound in check.open_bounds]
+    return digests.evidence(test.word, *_operands(value, test), bounds)
 
 
 def _compute(size: Any) -> Any:
@@ -70,6 +82,11 @@ def _compute(size: Any) -> Any:
         return jnp.asarray(one.args[0] if one.symbol is None else one.symbol)
 
     return evaluate(size, leaf, _ARRAY_OPERATORS)
+
+
+def _fail(report: Callable[[str], None], text: str, pending: Pending, digest: Any) -> None:
+    is_known = digest is not None and digest.failed
+    report(text + pending.details(jax.device_get(digest)) if is_known else text)
 
 
 class Jax(Backend):
@@ -173,8 +190,9 @@ class Jax(Backend):
             if any(leaf.symbol is None for leaf in check.condition.leaves()):
                 text = "".join(self._text(part) for part in check.message)
                 dropped = functools.partial(unchecked, check, "jax.export cannot keep a callback")
-                fail = functools.partial(check.report, text)
-                private.assert_values(truth, fail, dropped, check.fatal)
+                pending = check.prepare()
+                fail = functools.partial(_fail, check.report, text, pending)
+                private.assert_values(truth, _evidence(check), pending, fail, dropped)
             elif check.fatal:
                 sizes = [part for part in check.message if isinstance(part, Unknown)]
                 template = "".join(

@@ -6,6 +6,7 @@ process. So the devices agree on the verdict first, and each then raises the err
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 from collections.abc import Callable
@@ -16,22 +17,36 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from tensor_contracts.backends.jax import digests
+
 _BRANCHING = ("cond", "while")  # a scan has the same length on all devices
 
 
-def on_every_device(check: Callable[[Any], None], truth: Any, context: Any, effect: Any) -> None:
-    """Stage `check(truth)` for the axis `context` that is being lowered. `effect` marks checks."""
+def on_every_device(
+    fail: Callable[[Any], None], digest: Callable[[], Any], truth: Any, context: Any, effect: Any
+) -> None:
+    """Stage a call of `fail(digest())` where `truth` is false.
+
+    `context` has the axes of what is being lowered, and `effect` marks the checks in it.
+    """
     manual_axes = tuple(sorted(getattr(context, "manual_axes", ()), key=str))
-    if manual_axes and _all_devices_reach_the_checks(effect):
+    agree = bool(manual_axes) and _all_devices_reach_the_checks(effect)
+    if agree:
         truth = jax.lax.pmin(truth.astype(jnp.int32), manual_axes) > 0
+    call_back: Callable[[Any], Any] = functools.partial(jax.debug.callback, fail)
     mesh = _mesh_of(context)
     automatic_axes = set() if mesh is None else set(mesh.axis_names) - set(manual_axes)
     if automatic_axes:  # over which JAX would run a callback on the first device alone
         whole = PartitionSpec()
-        check = jax.shard_map(
-            check, mesh=mesh, in_specs=whole, out_specs=None, axis_names=automatic_axes
+        call_back = jax.shard_map(
+            call_back, mesh=mesh, in_specs=whole, out_specs=None, axis_names=automatic_axes
         )
-    check(truth)
+
+    def report() -> None:
+        found = digest()
+        call_back(digests.first_failed(jax.lax.all_gather(found, manual_axes)) if agree else found)
+
+    jax.lax.cond(truth, lambda: None, report)
 
 
 def _mesh_of(context: Any) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
-from tensor_contracts.backends.jax import failing_together
+from tensor_contracts.backends.digest import Pending
+from tensor_contracts.backends.jax import digests, failing_together
 from tensor_contracts.backends.private_names import required
 
 
@@ -19,27 +20,47 @@ def assert_sizes(truth: Any, message: str, sizes: list[Any]) -> None:
     """Have an exported function check `truth`, which rests on symbolic sizes, when it is called."""
     assertion = required("jax._src.export.shape_poly:shape_assertion")
 
-    def stage(axis_context: Any, *operands: Any) -> None:
+    def stage(axis_context: Any, summarise: None, *operands: Any) -> None:
         assertion(*operands, error_message=message)
 
-    _primitive().bind(truth, *sizes, fail=None, stage=stage, dropped=None)
+    _primitive().bind(
+        truth, *sizes, fail=None, stage=stage, dropped=None, summarise=None, pending=None
+    )
 
 
 def assert_values(
-    truth: Any, fail: Callable[[], None], dropped: Callable[[], None], fatal: bool
+    truth: Any,
+    evidence: digests.Evidence,
+    pending: Pending,
+    fail: Callable[[Any], None],
+    dropped: Callable[[], None],
 ) -> None:
-    """Call `fail` when the graph runs and `truth` is false, or `dropped` if it is exported."""
+    """Call `fail(digest)` when the graph finds `truth` false, or `dropped` if it is exported."""
 
-    def call_back(truth: Any) -> None:
-        jax.lax.cond(truth, lambda: None, lambda: jax.debug.callback(fail))
-
-    def stage(axis_context: Any, truth: Any) -> None:
-        if fatal:
-            failing_together.on_every_device(call_back, truth, axis_context, _effect())
+    def stage(axis_context: Any, summarise: Any, truth: Any, *inputs: Any) -> None:
+        digest = functools.partial(summarise, *inputs)
+        if pending.fatal:
+            failing_together.on_every_device(fail, digest, truth, axis_context, _effect())
         else:
-            call_back(truth)
+            jax.lax.cond(truth, lambda: None, lambda: jax.debug.callback(fail, digest()))
 
-    _primitive().bind(truth, fail=fail, stage=stage, dropped=dropped)
+    summarise, inputs = evidence
+    _primitive().bind(
+        truth,
+        *inputs,
+        fail=fail,
+        stage=stage,
+        dropped=dropped,
+        summarise=summarise,
+        pending=_ByIdentity(pending),
+    )
+
+
+class _ByIdentity:
+    """A primitive's parameters must be hashable."""
+
+    def __init__(self, value: Pending) -> None:
+        self.value = value
 
 
 @functools.cache
@@ -60,21 +81,26 @@ def _primitive() -> Primitive:
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(lambda *_, **__: ([], {effect}))
 
-    def run(truth: Any, *, fail: Any, **_: Any) -> list[Any]:
+    def run(truth: Any, *inputs: Any, fail: Any, summarise: Any, **_: Any) -> list[Any]:
         if not truth:
-            fail()
+            fail(summarise(*inputs))
         return []
 
-    def lower(context: Any, *args: Any, stage: Any, dropped: Any, **_: Any) -> Any:
+    def lower(context: Any, *args: Any, stage: Any, dropped: Any, summarise: Any, **_: Any) -> Any:
         if dropped is not None and context.module_context.lowering_parameters.for_export:
             dropped()
             return []
         axes = context.module_context.axis_context
-        return mlir.lower_fun(lambda *xs: stage(axes, *xs) or [], True)(context, *args)
+        return mlir.lower_fun(lambda *xs: stage(axes, summarise, *xs) or [], True)(context, *args)
 
-    def batch(args: Any, axes: Any, **params: Any) -> Any:
-        return primitive.bind(jnp.all(args[0]), **params), []
+    def batch(args: Any, axes: Any, summarise: Any, **params: Any) -> Any:
+        mapped = digests.over_samples(summarise, axes[1:])
+        return primitive.bind(jnp.all(args[0]), *args[1:], summarise=mapped, **params), []
 
+    def differentiate(primals: Any, tangents: Any, **params: Any) -> Any:
+        return primitive.bind(*primals, **params), []
+
+    ad.primitive_jvps[primitive] = differentiate
     primitive.def_impl(run)
     mlir.register_lowering(primitive, lower)
     batching.primitive_batchers[primitive] = batch

@@ -352,6 +352,10 @@ class Listener(Protocol):
         """Whether a certain finding is raised. Only then may a probe run a call again."""
 
     @property
+    def defers(self) -> bool:
+        """Whether the value clauses of contracts are to wait for the step's one read."""
+
+    @property
     def wanted(self) -> Container[type]:
         """The kinds of event that some check is subscribed to at present."""
 

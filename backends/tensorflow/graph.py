@@ -13,7 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor_contracts.backends.tensorflow import private
+from tensor_contracts.backends.digest import Digest
+from tensor_contracts.backends.tensorflow import digests, private, watch_clauses
 from tensor_contracts.backends.unknown import ABSENT, LEAVES, VECTOR_LENGTH, Deferred, Unknown
 from tensor_contracts.backends.value_tests import RULES, ValueTest
 
@@ -29,18 +30,24 @@ _ARITHMETIC = {
 }
 _DIVISIONS = ("//", "quotient", "%")
 _INT32_MAX = 2**31 - 1
+_ADD_A_WATCH = "Add tc.watch, which for fit is the Watch callback"
 
 
 def defer(checks: Sequence[Deferred], unchecked: Callable[[Deferred, str], None]) -> list[Any]:
     """Add the checks to the graph: ranks, then sizes, then values. Gives the ops to wait for."""
     in_xla = private.in_xla()
+    ledger = watch_clauses.ledger_in_use() if in_xla else None
     stages: tuple[list[Deferred], ...] = ([], [], [])
+    noted = []
     for check in checks:
         leaves = list(check.condition.leaves())
-        if in_xla and not check.fatal:
-            unchecked(check, "XLA cannot log, and the mode is 'warn'")
+        if ledger is not None and not (check.fatal and _known_to_xla(check.condition)):
+            noted.append(check)
+        elif in_xla and not check.fatal:
+            unchecked(check, f"XLA cannot log, and the mode is 'warn'. {_ADD_A_WATCH}")
         elif in_xla and not _known_to_xla(check.condition):
-            unchecked(check, "XLA drops checks on values. Put the contract above the tf.function")
+            above = "or put the contract above the tf.function"
+            unchecked(check, f"XLA drops checks on values. {_ADD_A_WATCH}, {above}")
         else:
             only_ranks = all(leaf.op == "rank" for leaf in leaves)
             stages[0 if only_ranks else 2 if check.condition.reads_values() else 1].append(check)
@@ -50,6 +57,9 @@ def defer(checks: Sequence[Deferred], unchecked: Callable[[Deferred, str], None]
         for stage in filter(None, stages):
             with tf.control_dependencies(gate):
                 gate = builder.gates(stage)
+        for check in noted:
+            with tf.control_dependencies(gate):
+                builder.note(check, ledger)
     return gate
 
 
@@ -109,6 +119,7 @@ class _Builder:
 
     def __init__(self) -> None:
         self._made: dict[tuple[Any, ...], Any] = {}
+        self._measured: dict[int, digests.Measured | None] = {}  # by the id of a condition
 
     def gates(self, checks: list[Deferred]) -> list[Any]:
         on_shapes = [check for check in checks if _known_to_xla(check.condition) and check.fatal]
@@ -151,19 +162,32 @@ class _Builder:
         return tf.ensure_shape(empty, [0, *[None] * len(shown), 1])
 
     def _gate(self, check: Deferred, truth: Any) -> Any:
-        data: list[Any] = [""]
-        for part in check.message:
-            if isinstance(part, Unknown):
-                data += [self.shown(part), ""]
-            else:
-                data[-1] += str(part)
-        data = [p.strip() if isinstance(p, str) else p for p in data]
-        data = [p for p in data if not isinstance(p, str) or p not in ("", ".")]
-        if check.fatal:
-            return tf.raw_ops.Assert(condition=truth, data=data, summarize=-1)
-        # Compiled later, a Case on shapes leaves the other branch out. XLA could not compile it.
-        branches = [lambda: tf.group(tf.print(*data, summarize=-1)), tf.no_op]
-        return tf.switch_case(tf.cast(truth, tf.int32), branches)
+        measured = self._measured.get(id(check.condition))
+        if not check.fatal:
+
+            def log() -> Any:
+                digest = measured and digests.digest_of(measured)
+                return tf.group(tf.print(*_printed(parts, digest), summarize=-1))
+
+            parts = self._parts(check)
+            # Compiled later, a Case on shapes leaves out the branch that XLA could not compile.
+            return tf.switch_case(tf.cast(truth, tf.int32), [log, tf.no_op])
+        data = _printed(self._parts(check), measured and digests.digest_unless(truth, measured))
+        gate = tf.raw_ops.Assert(condition=truth, data=data, summarize=-1)
+        if check.condition.reads_values() and not (pending := check.prepare()).is_of_a_sample:
+            digests.remember(data, pending, measured and measured.dtype)
+            watch_clauses.note_assert(gate)
+        return gate
+
+    def _parts(self, check: Deferred) -> list[Any]:
+        return [self.shown(x) if isinstance(x, Unknown) else str(x) for x in check.message]
+
+    def note(self, check: Deferred, ledger: Any) -> None:
+        """Have XLA leave the check's failure in a watch's ledger."""
+        truth, measured = self._truth(check.condition), self._measured.get(id(check.condition))
+        bounds = tuple(map(self.shown, check.open_bounds))
+        digest = measured and digests.digest_of(measured)._replace(bounds=bounds)
+        ledger.note(check.prepare(), truth, digest)
 
     def shown(self, size: Unknown) -> Any:
         if size.op == "axes":
@@ -172,7 +196,8 @@ class _Builder:
 
     def _truth(self, condition: Unknown) -> Any:
         if condition.op == "holds":
-            return self.holds(*condition.args)
+            truth, self._measured[id(condition)] = self._measure(*condition.args)
+            return truth
         return self._size(condition, tf.float64 if _needs_floats(condition) else tf.int32) >= 0
 
     def _once(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
@@ -238,12 +263,29 @@ class _Builder:
         return self._once(("shape", id(tensor)), lambda: tf.raw_ops.Shape(input=tensor))
 
     def holds(self, tensor: Any, test: ValueTest) -> Any:
-        rule, numbers = RULES[test.word], test.numbers
-        x = elements(tensor, dense=not rule.elementwise)
+        x, numbers = self._operands(tensor, test)
+        return tf.reduce_all(RULES[test.word].passing(_OPERATIONS, x, numbers))
+
+    def _measure(self, tensor: Any, test: ValueTest) -> tuple[Any, digests.Measured | None]:
+        """As `holds`, with what a digest is made from."""
+        rule, (x, numbers) = RULES[test.word], self._operands(tensor, test)
+        passing, values = (
+            rule.passing(_OPERATIONS, x, numbers),
+            rule.measured(_OPERATIONS, x, numbers),
+        )
+        has_digest = isinstance(values, tf.Tensor) and not values.dtype.is_complex
+        is_dense = not isinstance(tensor, (tf.RaggedTensor, tf.SparseTensor))
+        return tf.reduce_all(passing), digests.Measured(
+            values, passing, is_dense
+        ) if has_digest else None
+
+    def _operands(self, tensor: Any, test: ValueTest) -> tuple[Any, Any]:
+        numbers = test.numbers
+        x = elements(tensor, dense=not RULES[test.word].elementwise)
         x = tf.nest.map_structure(tf.stop_gradient, x, expand_composites=True)
         if any(isinstance(number, Unknown) for number in tf.nest.flatten(numbers)):
             x, numbers = tf.cast(x, tf.float64), tf.nest.map_structure(self._bound, numbers)
-        return tf.reduce_all(rule.passing(_OPERATIONS, _wide(x), numbers))
+        return _wide(x), numbers
 
     def _bound(self, number: Any) -> Any:
         return self._size(number, tf.float64) if isinstance(number, Unknown) else number
@@ -285,6 +327,18 @@ class _Operations:
 
 
 _OPERATIONS = _Operations()
+
+
+def _printed(parts: Sequence[Any], digest: Digest | None) -> list[Any]:
+    """Text and tensors in turn, with no two texts in a row."""
+    data: list[Any] = [""]
+    for part in (*parts, *(digests.in_words(digest) if digest else ())):
+        if isinstance(part, str):
+            data[-1] += part
+        else:
+            data += [part, ""]
+    data = [p.strip() if isinstance(p, str) else p for p in data]
+    return [p for p in data if not isinstance(p, str) or p not in ("", ".")]
 
 
 def _is_scalar(size: Unknown) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -58,12 +59,26 @@ def adopt(function: Any, variable: Any) -> None:
     children = getattr(type(function), "_trackable_children", None)
     if children is None or not any(one is variable.handle for one in function.captured_inputs):
         return
-    reference = weakref.ref(function)
+    reference, adopted = weakref.ref(function), vars(function).setdefault("_watch_variables", [])
+    adopted.append(variable)
 
-    def with_the_variable(*args: Any, **kwargs: Any) -> Any:
-        return {**children(reference(), *args, **kwargs), "watch_readings": variable}
+    def with_the_variables(*args: Any, **kwargs: Any) -> Any:
+        ours = {f"watch_{position}": one for position, one in enumerate(adopted)}
+        return {**children(reference(), *args, **kwargs), **ours}
 
-    function._trackable_children = with_the_variable
+    function._trackable_children = with_the_variables
+
+
+def around_calls(function: Any, around: Callable[[Callable[[], Any]], Any]) -> None:
+    """Have each call of this one traced `function` go through `around`."""
+    reference, earlier = weakref.ref(function), vars(function).get("_call_flat")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        own: Any = reference()
+        run = earlier or functools.partial(type(own)._call_flat, own)
+        return around(functools.partial(run, *args, **kwargs))
+
+    function._call_flat = call
 
 
 def shape_is_a_claim(tensor: Any) -> bool:

@@ -74,11 +74,12 @@ def _is_spec(value: object) -> bool:
     return isinstance(value, (Spec, dict))
 
 
-def title_of(function: Any) -> str:
-    """`Net.forward (model.py:12)`."""
+def title_of(function: Any, owner: str | None = None) -> str:
+    """`Net.forward (model.py:12)`. `owner` takes the place of the class that defines it."""
     inner = inspect.unwrap(function)
     name = str(getattr(function, "__qualname__", type(function).__name__))
-    name = name.rpartition("<locals>.")[2][:100]
+    name = name.rpartition("<locals>.")[2]
+    name = (name if owner is None else f"{owner}.{name.rpartition('.')[2]}")[:100]
     if not name.isprintable():
         name = "".join(c if c.isprintable() else " " for c in name)
     code = getattr(inner, "__code__", None)

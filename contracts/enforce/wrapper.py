@@ -30,9 +30,12 @@ observers: list[Callable[[Contract], None]] = []
 
 
 def wrap(
-    function: Callable[..., Any], contract_arguments: ContractArguments, is_method: bool = False
+    function: Callable[..., Any],
+    contract_arguments: ContractArguments,
+    is_method: bool = False,
+    owner: str | None = None,
 ) -> Callable[..., Any]:
-    """`function` under a contract."""
+    """`function` under a contract. `owner` is the class that reports name, if not its own."""
     inner = own_contract(function)
     if inner is not None and inner.arguments.implicit:
         function, contract_arguments = (
@@ -42,7 +45,7 @@ def wrap(
     contract_arguments = contract_arguments._replace(
         types=contract_arguments.types or signatures.hook_checks_types(function)
     )
-    contract = Contract(DeclaredFunction(function, contract_arguments, is_method))
+    contract = Contract(DeclaredFunction(function, contract_arguments, is_method, owner))
     for observer in observers:
         observer(contract)
     wrapper: Callable[..., Any] = contract.wrapper

@@ -41,7 +41,13 @@ from tensor_contracts.backends.keras.watch.trail import Trail
 from tensor_contracts.backends.private_names import optional
 from tensor_contracts.backends.protocols.tensors import Unchecked
 from tensor_contracts.backends.protocols.watch import Abort, Cut, Failure, Listener
-from tensor_contracts.backends.tensorflow import private, replicas, watch_graph
+from tensor_contracts.backends.tensorflow import (
+    digests,
+    private,
+    replicas,
+    watch_clauses,
+    watch_graph,
+)
 from tensor_contracts.backends.tensorflow.watch_eager import Recording, is_on_a_tape
 from tensor_contracts.backends.tensorflow.watch_readings import Readings
 
@@ -65,6 +71,13 @@ def _behind(gate: Any, gradient: Any) -> Any:
         return None if gradient is None else tf.identity(gradient)
 
 
+def _is_for_xla() -> bool:
+    try:
+        return private.in_xla()
+    except Unchecked:  # of which the `finite` check tells
+        return False
+
+
 def _put_back(calls: list[Call]) -> None:
     for call in reversed(calls):
         for variable, before in call.state:
@@ -85,6 +98,7 @@ class TensorFlowProbe(KerasProbe):
         self.values = readings = Readings(self.current_step, self.counting_optimizer)
         self._inspector = Inspector(self, readings)
         self._inner_optimizers: set[int] = set()
+        self._ledger: watch_clauses.ClauseLedger | None = None
         self._concrete_function = optional(
             "tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction"
         )
@@ -98,6 +112,7 @@ class TensorFlowProbe(KerasProbe):
         ]
         if self._sees_traces():
             points.append((self._concrete_function, "_call_flat", "around_trace"))
+            points.append((self._concrete_function, "__init__", "around_new_trace"))
         return points
 
     def _sees_traces(self) -> bool:
@@ -109,6 +124,11 @@ class TensorFlowProbe(KerasProbe):
     def attach(self) -> None:
         super().attach()
         self._inspector.attach()
+        if self._sees_traces() and tf.executing_eagerly() and not tf.distribute.has_strategy():
+            # XLA refuses a variable that lies on another device than the rest.
+            weights = (one.value for one in self.model.weights if "float" in one.dtype)
+            with tf.device(next((getattr(one, "device", "") for one in weights), "")):
+                self._ledger = watch_clauses.ClauseLedger(self._takes_clauses, self._step_in_graph)
         self._steps.attach()
         if self.listener.active and not self._sees_traces():
             self.listener.unchecked(
@@ -120,8 +140,17 @@ class TensorFlowProbe(KerasProbe):
         super().detach()
         self._steps.detach()
         self._inspector.detach()
+        if self._ledger is not None:
+            self._ledger.close()
         self._spans.clear()
         self._own.pending = []
+
+    def _takes_clauses(self) -> bool:
+        return self.is_on() and not (tf.distribute.has_strategy() or self._steps.exporting())
+
+    def _step_in_graph(self) -> Any:
+        optimizer = self.counting_optimizer()
+        return 0 if optimizer is None else optimizer.iterations + 1
 
     def finish(self, error: BaseException | None) -> None:
         if error is not None:
@@ -136,6 +165,7 @@ class TensorFlowProbe(KerasProbe):
         """For the error of a running graph, report ours if there is one."""
         self.restore(error)
         if isinstance(error, tf.errors.InvalidArgumentError) and not is_device_error(error):
+            self._report_clause(error)
             op, reason = self._spans.failed_in(error), watch_layers.reason_of(error)
             span = None if op is None else self._spans.around(op)
             if span is not None and fault_signs.is_about_tensors(error, reason):
@@ -143,6 +173,15 @@ class TensorFlowProbe(KerasProbe):
                 self.report(Failure(layer, error, reason, watch_graph.line_of(op)))
             # Keras tells a callback of no error, and so its watch is not closed by one.
             self.listener.emit(Abort(error))
+
+    def _report_clause(self, error: BaseException) -> None:
+        """For the `Assert` of a value clause, raise the report that an eager call would."""
+        if self.is_on() and (failure := digests.failure_in(str(error))) is not None:
+            pending, digest = failure
+            try:
+                pending.fail(digest, self.current_step())
+            except AssertionError as report:
+                raise report from None
 
     def count_of(self, optimizer: Any) -> int:
         with tf.init_scope():
@@ -304,7 +343,16 @@ class TensorFlowProbe(KerasProbe):
                 )
         if not (is_outside and self.is_on()):
             return run(function, *a, **k)
-        return self._inspector.around_function(functools.partial(run, function, *a, **k), function)
+        try:
+            call = functools.partial(run, function, *a, **k)
+            return self._inspector.around_function(call, function)
+        except tf.errors.InvalidArgumentError as error:
+            self._report_clause(error)
+            raise
+
+    def around_new_trace(self, run: Callable[..., Any], function: Any, /, *a: Any, **k: Any) -> Any:
+        run(function, *a, **k)
+        watch_clauses.read_after_each_call(function)
 
     def before_update(self, optimizer: Any) -> None:
         if not tf.distribute.has_strategy():
@@ -330,29 +378,52 @@ class TensorFlowProbe(KerasProbe):
         self._traces.note(graph)
         calls = self._calls_of_step(graph)
         self._own.pending = [call for call in self._own.pending if call.graph is not graph]
-        if not self._finite_due():
+        if graph is None:
+            return self._update_if_finite(update, optimizer, variables, grads, calls)
+        if asserts := watch_clauses.asserts_in(graph):
+            passed = tf.group(asserts)
+            grads = [_behind(passed, one) for one in grads]
+        ledger = self._ledger if self._takes_clauses() else None
+        allowed = ledger.allows_the_update() if ledger and _is_for_xla() else None
+        return self._update_if_finite(update, optimizer, variables, grads, calls, allowed)
+
+    def _update_if_finite(
+        self,
+        update: Callable[[Any], Any],
+        optimizer: Any,
+        variables: Sequence[Any],
+        grads: Any,
+        calls: list[Call],
+        allowed: Any = None,
+    ) -> Any:
+        """Under XLA, the update also needs `allowed` to be true, if that is given."""
+        if not self._finite_due() and allowed is None:
             return update(grads)
-        pairs = [(v, g) for v, one in zip(variables, grads, strict=False) for g in floating(one)]
-        totals = [total_of(gradient) for _, gradient in pairs]
         if not optimizer.built:  # no variable can be made inside a conditional
             with keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(variables)
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             self._inner_optimizers.add(id(optimizer.inner_optimizer))
-            scale = tf.convert_to_tensor(optimizer.dynamic_scale)
-            excused = scale >= self.listener.finite.lowest_useful_scale
-            totals = [tf.where(excused, 0.0, total) for total in totals]
-        step = Step(calls, [variable for variable, _ in pairs], totals, self.replica())
-        if graph is None:
-            self.judge.now(step)
-            return update(grads)
-        gate = self._put_in_graph(step)
+        gate = self._test(optimizer, variables, grads, calls) if self._finite_due() else None
+        if allowed is not None:
+            gate = allowed if gate is None else gate & allowed
         if gate is None:
             return update(grads)
         if gate.dtype == tf.bool:
             return tf.cond(gate, lambda: update(grads), lambda: _put_back(calls))
         with tf.control_dependencies([gate]):
             return update([_behind(gate, one) for one in grads])
+
+    def _test(self, optimizer: Any, variables: Sequence[Any], grads: Any, calls: list[Call]) -> Any:
+        """Look for NaNs. In a graph, gives what the update waits for."""
+        pairs = [(v, g) for v, one in zip(variables, grads, strict=False) for g in floating(one)]
+        totals = [total_of(gradient) for _, gradient in pairs]
+        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            scale = tf.convert_to_tensor(optimizer.dynamic_scale)
+            excused = scale >= self.listener.finite.lowest_useful_scale
+            totals = [tf.where(excused, 0.0, total) for total in totals]
+        step = Step(calls, [variable for variable, _ in pairs], totals, self.replica())
+        return self.judge.now(step) if current_graph() is None else self._put_in_graph(step)
 
     def _calls_of_step(self, graph: Any) -> list[Call]:
         """The calls behind an update. Another watch's network may have fed ours, as in a GAN."""

@@ -91,6 +91,8 @@ class StepFunctions:
                 return self._run_compiled(kind, function, batches)
             return function(batches)
         except Exception as error:
+            if self._sound is not None and isinstance(error, AssertionError):
+                self._sound.assign(1.0)  # a contract has spoken for this step
             self._explain(error)
             raise
         finally:

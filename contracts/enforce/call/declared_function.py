@@ -28,11 +28,15 @@ class DeclaredFunction(Sourceless):  # type: ignore[misc]
     """
 
     def __init__(
-        self, function: Callable[..., Any], arguments: ContractArguments, is_method: bool
+        self,
+        function: Callable[..., Any],
+        arguments: ContractArguments,
+        is_method: bool,
+        owner: str | None = None,
     ) -> None:
         self.function = self.body = function
         self.arguments, self.is_method = arguments, is_method
-        self.parameters, self.title = Parameters(function), title_of(function)
+        self.parameters, self.title = Parameters(function), title_of(function, owner)
         self.form = _form_of(function)
         self.suspends = self.form != "function"
         self.schedule = Schedule()

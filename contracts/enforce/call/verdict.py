@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from tensor_contracts.backends.protocols.tensors import Unchecked
-from tensor_contracts.backends.unknown import Deferred, GraphBackend
+from tensor_contracts.backends.unknown import Deferred, GraphBackend, Unknown
 from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.errors import (
     Violation,
@@ -15,13 +15,14 @@ from tensor_contracts.enforce.errors import (
 from tensor_contracts.enforce.match import container_access
 from tensor_contracts.enforce.match.match_state import Open
 from tensor_contracts.enforce.match.matcher import Matcher
-from tensor_contracts.enforce.match.places import Seen
+from tensor_contracts.enforce.match.places import Seen, join
 from tensor_contracts.enforce.report.from_text import report_from
 from tensor_contracts.enforce.report.match_report import report_of
+from tensor_contracts.enforce.report.pending import PendingCheck, Snapshot, without_tensors
 from tensor_contracts.enforce.report.raising import raise_or_warn
 from tensor_contracts.enforce.report.record import Report, heading_for
 from tensor_contracts.enforce.report.unchecked import warn_unchecked
-from tensor_contracts.enforce.report.whereabouts import layer_in_a_graph, located
+from tensor_contracts.enforce.report.whereabouts import layer_in_a_graph, located, running_layer
 from tensor_contracts.enforce.settings import settings
 from tensor_contracts.spec.nodes import Node, show
 from tensor_contracts.spec.sizes import Read
@@ -100,6 +101,7 @@ class Verdict:
         shapes: dict[Seen, dict[int | str, int]] = {}
         checks: dict[GraphBackend, list[tuple[Deferred, Open]]] = {}
         layer = layer_in_a_graph() if conditions else ()
+        snapshot = functools.cache(functools.partial(Snapshot, self.matcher))
         for one in conditions:
             facts = one.seen.facts
             relied_on = bool(one.gives and facts and facts.backend.takes_static_shapes(facts))
@@ -114,7 +116,9 @@ class Verdict:
             mode = "raise" if fatal else "warn"
             call_back = functools.partial(_fail_in_graph, self.declaration, violation, mode)
             message = (heading_for(self.title()), *self.context, ": ", *one.message, *layer)
-            check = Deferred(one.condition, message, fatal, call_back)
+            bounds = tuple(x for x in one.message if one.clause and isinstance(x, Unknown))
+            prepare = functools.partial(self._pending, snapshot, one, violation, mode)
+            check = Deferred(one.condition, message, fatal, call_back, prepare, bounds)
             checks.setdefault(one.condition.backend, []).append((check, one))
         for backend, sources in checks.items():
             what = {id(c): (f"the {one.kind} clause of", one.seen) for c, one in sources}
@@ -129,6 +133,17 @@ class Verdict:
                 if gate is not None:
                     self.gates[backend] = [*self.gates.get(backend, ()), *gate]
         return shapes
+
+    def _pending(
+        self, take_snapshot: Callable[[], Snapshot], one: Open, violation: Violation, mode: str
+    ) -> PendingCheck:
+        snapshot, title = take_snapshot(), self.title()
+        plain = functools.partial(Report, heading_for(title), [join(one.message)], [violation])
+        clause = one.clause and without_tensors(one.clause)
+        position = snapshot.positions.get(id(one.seen))
+        is_of_a_sample = bool(self.context) or self.index is not None
+        layer = running_layer()
+        return PendingCheck(snapshot, position, clause, title, is_of_a_sample, layer, mode, plain)
 
     def _left_out(self, what: dict[int, tuple[str, Seen]], check: Deferred, why: str) -> None:
         self._note(*what[id(check)], why)

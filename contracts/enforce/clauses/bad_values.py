@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
+from tensor_contracts.backends.digest import Digest
 from tensor_contracts.backends.protocols.tensors import Facts
 from tensor_contracts.backends.value_tests import RULES, ValueTest
 
@@ -19,6 +21,7 @@ class BadValues(NamedTuple):
     array: Any  # the elements
     bad: Any  # true wherever the clause's `passing` is false
     same_shape: bool  # whether `array` has the tensor's shape, so that an index means something
+    digest: Digest | None = None  # if that is all there is, `array` has only the numbers in it
 
     def describe(
         self, values: Any, noun: str, show: Callable[[Any], str], span: bool = False
@@ -27,17 +30,35 @@ class BadValues(NamedTuple):
 
         `values` has the shape of `bad`. With `span`, their minimum and maximum are given too.
         """
+        failed, position, value, least, greatest, shape, _ = self.digest or self._digest(values)
+        words = show(value) + (f" at {list(map(int, position))}" if len(position) else "")
+        size = math.prod(map(int, shape))
+        if size == 1:
+            return words
+        words += f" ({'some' if failed is None else f'{int(failed):,}'} of {size:,} {noun}"
+        if span and least <= greatest:
+            words += f"; they span {show(least)} to {show(greatest)}"
+        return words + ")"
+
+    def _digest(self, values: Any) -> Digest:
         import numpy as np
 
-        first = tuple(int(i) for i in np.unravel_index(int(self.bad.argmax()), self.bad.shape))
-        words = show(values[first]) + (f" at {list(first)}" if first and self.same_shape else "")
-        if self.bad.size == 1:
-            return words
-        words += f" ({int(self.bad.sum()):,} of {self.bad.size:,} {noun}"
+        first = np.unravel_index(int(self.bad.argmax()), self.bad.shape)
         numbers = values[values == values]
-        if span and numbers.size:
-            words += f"; they span {show(numbers.min())} to {show(numbers.max())}"
-        return words + ")"
+        extremes = (numbers.min(), numbers.max()) if numbers.size else (math.inf, -math.inf)
+        position = first if self.same_shape else ()
+        return Digest(self.bad.sum(), position, values[first], *extremes, self.bad.shape)
+
+
+def from_digest(test: ValueTest, digest: Digest) -> BadValues:
+    """The evidence of a tensor of which only a digest is left."""
+    import numpy as np
+
+    from tensor_contracts.backends import numpy
+
+    array = numpy.native(np.array([digest.value, digest.least, digest.greatest]))
+    digest = digest._replace(value=array[0], least=array[1], greatest=array[2])
+    return BadValues(test, array, np.array([True, False, False]), False, digest)
 
 
 def find_bad_values(facts: Facts, test: ValueTest) -> BadValues | None:

@@ -57,6 +57,10 @@ class Sums(ValueClause):
         total, axis, tolerance = numbers
         return abs(ops.sum(x, axis) - total) <= tolerance
 
+    @classmethod
+    def measured(cls, ops: Operations, x: Any, numbers: Numbers) -> Any:
+        return ops.sum(x, numbers[1])
+
     def explain(self, found: BadValues) -> str:
         from tensor_contracts.backends.numpy import OPERATIONS
 
@@ -65,7 +69,7 @@ class Sums(ValueClause):
         def show(value: Any) -> str:
             return show_number(value, lambda number: abs(number - total) <= tolerance)
 
-        sums = OPERATIONS.sum(found.array, axis)
+        sums = None if found.digest else OPERATIONS.sum(found.array, axis)
         return "a sum of " + found.describe(sums, "sums", show, span=True)
 
     def make_pass(self, array: Any, bounds: Sequence[Any], whole: bool, random: Generator) -> Any:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensor_contracts.backends.unknown import Unknown
+from tensor_contracts.enforce.clauses.bad_values import BadValues
+from tensor_contracts.enforce.clauses.clause import ValueClause
 from tensor_contracts.enforce.match.bindings import Bindings
 from tensor_contracts.enforce.match.places import MatchViolation, Seen, join, show_value
 from tensor_contracts.spec.nodes import show
@@ -12,6 +15,16 @@ from tensor_contracts.spec.sizes import Operation, Read
 from tensor_contracts.spec.value_clauses import Clause
 
 MAX_VIOLATIONS = 1000
+
+
+class OpenClause(NamedTuple):
+    """A value clause whose test has yet to run. A bound may be an `Unknown`."""
+
+    clause: ValueClause
+    bounds: Sequence[Any]
+    dtype: str
+    rank: int | None
+    words: Sequence[Any]  # text and bounds: the clause as it was declared
 
 
 class Open(NamedTuple):
@@ -22,6 +35,7 @@ class Open(NamedTuple):
     seen: Seen
     message: tuple[Any, ...]
     gives: dict[int | str, int] | None = None  # static sizes by axis, and "rank", if it holds
+    clause: OpenClause | None = None
 
 
 class Skipped(NamedTuple):
@@ -80,6 +94,14 @@ class MatchState:
             actual = show_value(seen.value, seen.facts) if actual is None else actual
             self.violations.append(MatchViolation(kind, seen, sentence, expected, actual, evidence))
 
+    def add_bad_values(
+        self, seen: Seen, clause: ValueClause, wanted: str, found: BadValues
+    ) -> None:
+        """Record that a tensor breaks `clause`, which was declared in the words `wanted`."""
+        actual = clause.explain(found)
+        sentence = f"{seen.place} breaks '{wanted}': it has {actual}."
+        self.add_violation("value", seen, sentence, wanted, actual, found)
+
     def demand(
         self,
         condition: Any,
@@ -87,11 +109,12 @@ class MatchState:
         seen: Seen,
         message: tuple[Any, ...],
         gives: dict[int | str, int] | None = None,
+        clause: OpenClause | None = None,
         **details: Any,
     ) -> None:
         """Record a violation if `condition` is false, or leave it to the graph if it is unknown."""
         truth = condition.backend.decide(condition) if isinstance(condition, Unknown) else condition
         if truth is None:
-            self.open.append(Open(condition, kind, seen, message, gives))
+            self.open.append(Open(condition, kind, seen, message, gives, clause))
         elif not truth:
             self.add_violation(kind, seen, join(message), **details)

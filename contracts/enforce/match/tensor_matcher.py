@@ -24,7 +24,12 @@ from tensor_contracts.enforce.clauses.registry import as_value_clause
 from tensor_contracts.enforce.declaration import SAME, Declaration
 from tensor_contracts.enforce.match import dtypes_and_devices
 from tensor_contracts.enforce.match.bindings import Claim, Comparison, Undefined
-from tensor_contracts.enforce.match.match_state import MAX_VIOLATIONS, MatchState, Skipped
+from tensor_contracts.enforce.match.match_state import (
+    MAX_VIOLATIONS,
+    MatchState,
+    OpenClause,
+    Skipped,
+)
 from tensor_contracts.enforce.match.places import Place, Seen, join, show_sizes
 from tensor_contracts.enforce.report import sentences
 from tensor_contracts.spec.devices import NamedDevice
@@ -293,7 +298,8 @@ class TensorMatcher(MatchState):
         coarse = clause.has_tolerance and facts.dtype == "float32" and in_half_precision(facts)
         if axis is not None and rank and axis % rank in facts.backend.split_axes(facts.value):
             raise Unchecked(f"this process holds only a part of {clause.axis_words}")
-        test = clause.test(bounds, "bfloat16" if coarse else facts.dtype, rank)
+        dtype = "bfloat16" if coarse else facts.dtype
+        test = clause.test(bounds, dtype, rank)
         if test is None:
             return None
         where = facts.backend.values_are(facts)
@@ -312,7 +318,10 @@ class TensorMatcher(MatchState):
                 facts.backend if where == "later" or open_bound is None else open_bound.backend
             )
             message = (f"{seen.place} has values that fail: ", *words, ".")
-            self.demand(Unknown(backend, "holds", facts.value, test), "value", seen, message)
+            holds = Unknown(backend, "holds", facts.value, test)
+            self.demand(
+                holds, "value", seen, message, clause=OpenClause(clause, bounds, dtype, rank, words)
+            )
         return None
 
     def _explain_values(
@@ -329,9 +338,7 @@ class TensorMatcher(MatchState):
             self.skipped.append(Skipped(f"'{wanted}' on", seen, str(why).partition("\n")[0]))
             return
         if found is not None:
-            actual = clause.explain(found)
-            sentence = f"{seen.place} breaks '{wanted}': it has {actual}."
-            self.add_violation("value", seen, sentence, wanted, actual, found)
+            self.add_bad_values(seen, clause, wanted, found)
 
     def note_uncertain(self) -> None:
         """What waits for a name that only the running graph could bind is never checked."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from tensor_contracts.backends.digest import Digest
 from tensor_contracts.backends.provenance import came_from_numpy
 from tensor_contracts.enforce.clauses.bad_values import BadValues
 from tensor_contracts.enforce.clauses.clause import ValueClause
@@ -42,10 +45,16 @@ def _bad_values(case: Case, clause: type[ValueClause]) -> BadValues | None:
     return None
 
 
+def _size(digest: Digest) -> int:
+    return math.prod(map(int, digest.shape))
+
+
 def byte_range(case: Case) -> str | None:
     """The values as a whole are on the scale of bytes, and would pass when divided by 255."""
     found = _bad_values(case, Within)
     if found is None or found.array.size < 2:
+        return None
+    if found.digest and 2 * (found.digest.failed or 0) <= max(_size(found.digest), 2):
         return None
     array, ranges = found.array, found.test.numbers
     lows, highs = [one[0] or 0 for one in ranges], [one[2] for one in ranges]
@@ -77,7 +86,9 @@ def counted_from_one(case: Case) -> str | None:
     labels = set(array[(array >= 0) & (array <= classes)].tolist())  # without an ignore label
     if not (array[~in_ranges(array, ranges)] == classes).all() or min(labels) != 1:
         return None
-    if classes > _MAX_CLASSES_PER_LABEL_SEEN * len(labels):
+    if classes > _MAX_CLASSES_PER_LABEL_SEEN * (
+        _size(found.digest) if found.digest else len(labels)
+    ):
         return None
     return f"{case.path} has no 0 and ends one too high. Are the labels counted from 1?"
 
@@ -85,7 +96,7 @@ def counted_from_one(case: Case) -> str | None:
 def coarse_sums(case: Case) -> str | None:
     """The sums are a little off, and every element is a number that 16 bits can hold."""
     found = _bad_values(case, Sums)
-    if found is None or case.facts.dtype != "float32":
+    if found is None or found.digest or case.facts.dtype != "float32":
         return None
     array, (total, axis, _) = found.array, found.test.numbers
     if not (abs(array.sum(axis) - total) < _HALF_PRECISION_ERROR).all():

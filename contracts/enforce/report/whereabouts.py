@@ -15,7 +15,7 @@ from tensor_contracts.enforce.report.record import Report
 
 class Whereabouts(NamedTuple):
     layer: str | None  # None outside the model's layers
-    step: int
+    step: int | None
 
 
 locators: weakref.WeakKeyDictionary[Callable[[], Whereabouts | None], None]
@@ -31,13 +31,24 @@ def _whereabouts() -> Whereabouts | None:
 def located(report: Report) -> Report:
     """`report`, with a sentence on the layer and the step if a watch knows them."""
     found = _whereabouts()
-    if found is None:
-        return report
-    layer = f"in {found.layer}, " if found.layer else ""
-    return report._replace(sentences=[*report.sentences, f"This was {layer}at step {found.step}."])
+    return report if found is None else placed(report, found)
+
+
+def placed(report: Report, where: Whereabouts) -> Report:
+    """`report`, with a sentence on as much as is known of the layer and the step."""
+    parts = [f"in {where.layer}"] if where.layer else []
+    parts += [] if where.step is None else [f"at step {where.step}"]
+    sentences = [f"This was {', '.join(parts)}."] if parts else []
+    return report._replace(sentences=[*report.sentences, *sentences])
+
+
+def running_layer() -> str | None:
+    """The layer of a watched model that the caller is in."""
+    found = _whereabouts() if locators else None
+    return found.layer if found else None
 
 
 def layer_in_a_graph() -> tuple[str, ...]:
     """The end of a message that is being traced into a graph, which will serve many steps."""
-    found = _whereabouts() if locators and building_graph() else None
-    return (f" This was in {found.layer}.",) if found and found.layer else ()
+    layer = running_layer() if building_graph() else None
+    return (f" This was in {layer}.",) if layer else ()

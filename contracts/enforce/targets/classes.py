@@ -14,7 +14,7 @@ from tensor_contracts.enforce import frames
 from tensor_contracts.enforce.contract_arguments import ContractArguments
 from tensor_contracts.enforce.errors import ContractError
 from tensor_contracts.enforce.targets import class_dispatch, init_arguments
-from tensor_contracts.enforce.targets.functions import on_function
+from tensor_contracts.enforce.targets.functions import heir_of, on_function
 from tensor_contracts.enforce.targets.instances import entry_method
 from tensor_contracts.enforce.wrapper import ATTRIBUTE, contract_of, wrap
 from tensor_contracts.spec.annotations import postponed, records
@@ -27,8 +27,13 @@ _CHECK = "__tensor_fields__"
 def on_class(cls: type, contract_arguments: ContractArguments, replace: bool = False) -> type:
     """Change `cls` in place."""
     name = entry_method(cls)
+    owner = None if name is None else heir_of(cls, getattr(cls, name))
     on_method = functools.partial(
-        on_function, contract_arguments=contract_arguments, is_method=True, replace=replace
+        on_function,
+        contract_arguments=contract_arguments,
+        is_method=True,
+        replace=replace,
+        owner=owner,
     )
     if not dataclasses.is_dataclass(cls):
         if name is None:

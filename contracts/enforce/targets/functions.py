@@ -6,7 +6,7 @@ import functools
 import types
 from typing import Any
 
-from tensor_contracts.backends.registry import backend_of
+from tensor_contracts.backends.registry import FRAMEWORKS, backend_of
 from tensor_contracts.enforce.contract_arguments import ContractArguments
 from tensor_contracts.enforce.wrapper import own_contract, wrap
 from tensor_contracts.spec.errors import SpecError
@@ -19,16 +19,17 @@ def on_function(
     contract_arguments: ContractArguments,
     is_method: bool = False,
     replace: bool = False,
+    owner: str | None = None,
 ) -> Any:
     """A new function of the same kind as `target`, which checks its calls."""
 
     def inside(function: Any, is_method: bool = is_method) -> Any:
-        return on_function(function, contract_arguments, is_method, replace)
+        return on_function(function, contract_arguments, is_method, replace, owner)
 
     if isinstance(target, types.FunctionType):
         if replace and (bare := without_contracts(target)) is not target:
             return inside(bare)
-        return wrap(target, contract_arguments, is_method)
+        return wrap(target, contract_arguments, is_method, owner)
     if isinstance(target, (classmethod, staticmethod)):
         return type(target)(inside(target.__func__, isinstance(target, classmethod)))
     if isinstance(target, property):
@@ -51,6 +52,13 @@ def on_function(
         if not name.startswith("_") and (callable(member) or (is_data and hasattr(target, name))):
             setattr(wrapper, name, getattr(target, name))
     return wrapper
+
+
+def heir_of(cls: type, method: Any) -> str | None:
+    """The name of `cls`, if it inherits `method` from a class of a framework."""
+    package = str(getattr(method, "__module__", "")).partition(".")[0]
+    is_inherited = not str(getattr(method, "__qualname__", "")).startswith(f"{cls.__qualname__}.")
+    return cls.__name__ if is_inherited and package in FRAMEWORKS else None
 
 
 def without_contracts(function: Any) -> Any:

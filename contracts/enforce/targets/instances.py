@@ -15,6 +15,7 @@ from tensor_contracts.enforce.call.parameters import MANY_KEYWORDS, MANY_POSITIO
 from tensor_contracts.enforce.contract_arguments import ContractArguments
 from tensor_contracts.enforce.report.unchecked import warn_unchecked
 from tensor_contracts.enforce.targets import class_dispatch
+from tensor_contracts.enforce.targets.functions import heir_of
 from tensor_contracts.enforce.wrapper import Contract, contract_of, own_contract, wrap
 from tensor_contracts.spec.errors import SpecError
 
@@ -79,7 +80,7 @@ def _set_method(
     if name == "forward":
         plain = module_attributes.forward_without_autocast(instance)
         unwrapped = function if plain is None else _as_function(instance, plain)
-    method = _contracted(function, contracts, unwrapped)
+    method = _contracted(function, contracts, unwrapped, heir_of(type(instance), function))
     contract = contract_of(method)
     assert contract is not None
     kinds = [slot.kind for slot in contract.parameters.slots.values()]
@@ -120,20 +121,24 @@ def _reaches_contract(function: Any, contracts: tuple[ContractArguments, ...]) -
     ]
 
 
-def _contracted(function: Any, contracts: tuple[ContractArguments, ...], unwrapped: Any) -> Any:
+def _contracted(
+    function: Any, contracts: tuple[ContractArguments, ...], unwrapped: Any, owner: str | None
+) -> Any:
     # A function that was made for one instance must not keep that instance in the cache.
     is_own = any(getattr(one, _ADAPTED, False) for one in (function, unwrapped))
-    return (_stack if is_own else _shared_stack)(function, contracts, unwrapped)
+    return (_stack if is_own else _shared_stack)(function, contracts, unwrapped, owner)
 
 
-def _stack(function: Any, contracts: tuple[ContractArguments, ...], unwrapped: Any) -> Any:
+def _stack(
+    function: Any, contracts: tuple[ContractArguments, ...], unwrapped: Any, owner: str | None
+) -> Any:
     """`function` under `contracts`.
 
     Accelerate takes mixed precision off a `forward` by following `__wrapped__` to its end. Given
     `unwrapped`, the function that it should find, that end is under the contracts too.
     """
     for contract_arguments in contracts:
-        function = wrap(function, contract_arguments, True)
+        function = wrap(function, contract_arguments, True, owner)
     if unwrapped is not None:
         end = inspect.unwrap(
             unwrapped, stop=lambda one: own_contract(one) or hasattr(one, _ADAPTED)

@@ -62,6 +62,10 @@ class Dispatcher:
     def fatal(self) -> bool:
         return settings.mode == "raise"
 
+    @property
+    def defers(self) -> bool:
+        return self._options.defers
+
     def subscribe(self, kind: type[E], handler: Callable[[E], None]) -> None:
         self.wanted[kind] = (*self.wanted.get(kind, ()), handler)
 

@@ -13,15 +13,18 @@ from tensor_contracts.training.watch.check import registered
 class Options(NamedTuple):
     ignored: frozenset[str]
     strict: bool
+    defers: bool = False
 
 
-def options_of(ignore: str | Iterable[str], strict: bool, **switches: bool) -> Options:
+def options_of(
+    ignore: str | Iterable[str], strict: bool, defer: bool = False, **switches: bool
+) -> Options:
     """Check the arguments of `watch`. `switches` says, by its name, whether a check is wanted."""
-    for name, value in {"strict": strict, **switches}.items():
+    for name, value in {"strict": strict, "defer": defer, **switches}.items():
         if value not in (True, False):
             raise TypeError(f"{name} must be True or False, not {value!r}.")
     switched_off = {name for name, is_wanted in switches.items() if not is_wanted}
-    return Options(names_to_ignore(ignore) | switched_off, bool(strict))
+    return Options(names_to_ignore(ignore) | switched_off, bool(strict), bool(defer))
 
 
 def names_to_ignore(ignore: str | Iterable[str]) -> frozenset[str]:

@@ -31,6 +31,7 @@ def watch(
     devices: bool = True,
     ignore: str | Iterable[str] = (),
     strict: bool = False,
+    defer: bool = False,
 ) -> Watch:
     """Watch a PyTorch or Keras model in a `with` block, and report a fault by its layer and step.
 
@@ -45,6 +46,8 @@ def watch(
         devices: Whether to look for a layer whose weights lie on several devices.
         ignore: The names of the checks to leave out, such as "logits" or "mode".
         strict: Whether to raise a `ContractError` in the place of each such warning.
+        defer: Whether to read the value clauses of contracts once a step, so that none waits for
+            the device. A clause then fails only after the body of its function has run.
 
     Returns:
         A context manager. Its `findings` lists what was found, each with `check`, `layer` and
@@ -58,7 +61,7 @@ def watch(
         Traceback (most recent call last):
         tensor_contracts.ContractError: Contract violated in 0 (Linear) at step 1...
     """
-    options = options_of(ignore, strict, finite=finite, batch=batch, devices=devices)
+    options = options_of(ignore, strict, defer, finite=finite, batch=batch, devices=devices)
     return Watch(model, optimizer, options)
 
 
