@@ -15,6 +15,7 @@ NAMES = (
     "data",
     "audit",
     "watch",
+    "deferred",
 )
 
 if __name__ == "__main__":

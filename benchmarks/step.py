@@ -35,13 +35,13 @@ class Block(nn.Module):
         return x + self.mix(x)
 
 
-def declare(model: nn.Module) -> None:
+def declare(model: nn.Module, clause: str = "") -> None:
     for module in model.modules():
         takes_tokens = module is model or isinstance(module, nn.Embedding)
         weighted = next(module.parameters(), None) is not None
         tc.contract(
-            "int64[b t]" if takes_tokens else "float32[b t _]",
-            returns="float32[b t _]",
+            "int64[b t]" if takes_tokens else f"float32[b t _] {clause}",
+            returns=f"float32[b t _] {clause}",
             device="self" if weighted else None,
         )(module)
 

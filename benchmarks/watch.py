@@ -44,8 +44,8 @@ class Run:
         nn.functional.cross_entropy(scores, self.labels.flatten()).backward()
         self.optimizer.step()
 
-    def watched(self) -> Any:
-        return tc.watch(self.model, self.optimizer)
+    def watched(self, defer: bool = False) -> Any:
+        return tc.watch(self.model, self.optimizer, defer=defer)
 
     def reach_steady_state(self) -> None:
         """Go on to step 146. The next that is inspected is 233. Empty steps take no time."""
@@ -82,25 +82,26 @@ class Reads(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def steady_timings(run: Run, rounds: int) -> dict[str, Timing]:
+def reads(run: Run, context: Context) -> int:
+    with context():
+        run.reach_steady_state()
+        with Reads() as counted:
+            run.step()
+    return counted.count
+
+
+def steady_timings(run: Run, rounds: int, span: float = 0.01) -> dict[str, Timing]:
     plain = Steps(run, torch.enable_grad, run.step)
     ours = Steps(run, run.watched, run.reach_steady_state)
-    return interleaved({"plain": plain, "ours": ours, "again": plain}, rounds)
+    return interleaved({"plain": plain, "ours": ours, "again": plain}, rounds, span)
 
 
-def compare(name: str, run: Run, rounds: int) -> None:
-    def reads(context: Context) -> int:
-        with context():
-            run.reach_steady_state()
-            with Reads() as counted:
-                run.step()
-        return counted.count
-
-    timings = steady_timings(run, rounds)
+def compare(name: str, run: Run, rounds: int, span: float) -> None:
+    timings = steady_timings(run, rounds, span)
     more, noise = (timings[one].over(timings["plain"]) - 1 for one in ("ours", "again"))
     figure = f"{more:+.2%} on {duration(timings['plain'].best)} (noise {noise:+.2%})"
     row(f"watch, {name}", figure, "under 3%", more < 0.03)
-    extra = reads(run.watched) - reads(torch.enable_grad)
+    extra = reads(run, run.watched) - reads(run, torch.enable_grad)
     row(f"watch, {name}, reads in a step", str(extra), "at most 1", extra <= 1)
     contexts = {"plain": torch.enable_grad, "ours": run.watched}
     second = interleaved({k: Steps(run, one, run.step) for k, one in contexts.items()}, 5)
@@ -123,10 +124,10 @@ def main() -> None:
     model: nn.Module = ResNet18()
     images, labels = torch.rand(8, 3, 112, 112), torch.randint(1000, (8,))
     sgd = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
-    compare("ResNet-18", Run(model, sgd, images, labels), 21)
+    compare("ResNet-18", Run(model, sgd, images, labels), 11, 1.6)
     model, tokens = small.transformer(), torch.randint(small.WORDS, (small.BATCH, small.LENGTH))
     adam = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    compare("small transformer", Run(model, adam, tokens, tokens), 101)
+    compare("small transformer", Run(model, adam, tokens, tokens), 31, 0.5)
 
 
 if __name__ == "__main__":

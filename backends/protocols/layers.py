@@ -26,3 +26,8 @@ class Layer:
     channels: Channels | None = None
     table_rows: int | None = None  # of an embedding
     in_train_mode: bool = True  # False only where the layer itself holds a mode
+
+    @property
+    def title(self) -> str:
+        """How a report names it: `h.1.attn (Attention)`."""
+        return f"{self.name} ({self.kind})" if self.name else self.kind

@@ -99,19 +99,20 @@ class ClauseLedger:
     def around_call(self, run: Callable[[], Any]) -> Any:
         if not tf.executing_eagerly():
             result = run()
-            if self._can_raise and not private.in_xla():
+            if self._can_raise:  # for a caller that was traced outside any watch
                 is_sound = self.row.read_value()[_CHECK] <= 0
                 note_assert(tf.raw_ops.Assert(condition=is_sound, data=[_UNREAD]))
             return result
         try:
             result = run()
         except tf.errors.InvalidArgumentError:
-            self._read()
+            self.read()
             raise
-        self._read()
+        self.read()
         return result
 
-    def _read(self) -> None:
+    def read(self) -> None:
+        """Report the failure that the row holds, if any."""
         row = self.row.numpy()
         if number := abs(int(row[_CHECK])):
             self.row.assign(np.zeros(_WIDTH))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tensor_contracts.backends import placeholders, tracing
+from tensor_contracts.backends import deferral, placeholders, tracing
 from tensor_contracts.backends.call_context import building_symbolically
 from tensor_contracts.backends.private_names import required
 from tensor_contracts.backends.protocols.tensors import (
@@ -23,7 +23,7 @@ from tensor_contracts.backends.protocols.tensors import (
     FastAccess,
     Unchecked,
 )
-from tensor_contracts.backends.torch import elements, graph, modules, private
+from tensor_contracts.backends.torch import compiled_clauses, elements, graph, modules, private
 from tensor_contracts.backends.unknown import Deferred, Unknown, evaluate
 from tensor_contracts.backends.value_tests import ValueTest
 
@@ -182,6 +182,11 @@ class Torch(Backend):
         return evaluate(size, lambda leaf: leaf.symbol, graph.SYMBOLIC_OPERATORS)
 
     def defer(self, checks: Sequence[Deferred], unchecked: Callable[[Deferred, str], None]) -> Any:
+        if tracing.outbox.checks is not None and deferral.taker() is not None:
+            on_values = [check for check in checks if check.condition.reads_values()]
+            if on_values and compiled_clauses.is_available():
+                tracing.outbox.checks += graph.recipes_to_defer(on_values)
+                checks = [check for check in checks if not check.condition.reads_values()]
         for check in checks:
             if not check.fatal:
                 unchecked(check, "a PyTorch graph cannot log, and the mode is 'warn'")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tensor_contracts.backends.private_names import optional
+from tensor_contracts.backends.torch import compiled_clauses
 from tensor_contracts.backends.unknown import OPERATORS, Deferred, Unknown
 from tensor_contracts.backends.value_tests import RULES, Numbers
 
@@ -26,12 +27,24 @@ _FLOAT4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1
 _assert_async = optional("torch:_assert_async")
 
 
-def recipes(checks: Sequence[Deferred]) -> tuple[tuple[Any, str], ...]:
+def recipes(checks: Sequence[Deferred]) -> tuple[tuple[Any, Any], ...]:
     """A recipe and a message for each check. Sizes in a message would recompile for every size."""
     texts = ("".join(p if isinstance(p, str) else _known(p) for p in c.message) for c in checks)
     # Inductor pastes the message into C++ and Triton source.
     safe = (re.sub(r"[^A-Za-z0-9_ .,:;()\[\]<>=+*#@|-]", "", text) for text in texts)
     return tuple(zip((recipe(check.condition) for check in checks), safe, strict=True))
+
+
+def recipes_to_defer(checks: Sequence[Deferred]) -> tuple[tuple[Any, Any], ...]:
+    """As `recipes`. In the place of a message, each has its number and those of its open bounds."""
+    made = []
+    for check in checks:
+        tensor = check.condition.args[0] if check.condition.op == "holds" else None
+        is_float = not isinstance(tensor, torch.Tensor) or tensor.is_floating_point()
+        dtype = getattr(tensor, "dtype", torch.float64) if is_float else torch.int64
+        number = compiled_clauses.number_for(check.prepare(), dtype)
+        made.append((recipe(check.condition), (number, *map(recipe, check.open_bounds))))
+    return tuple(made)
 
 
 def _known(size: Any) -> str:
@@ -132,16 +145,39 @@ OPERATIONS = _Operations()
 def holds(tensor: torch.Tensor, word: str, numbers: Numbers) -> torch.Tensor:
     """Whether `tensor` passes the `ValueTest` of this word and these numbers, as a tensor."""
     if tensor.dtype != torch.float32:  # the usual dtype needs no cast
-        tensor = widened(tensor)
-        if not (tensor.is_floating_point() or tensor.is_complex()):
-            tensor = tensor.double() if tensor.dtype == torch.uint64 else tensor.long()
+        tensor = _comparable(tensor)
     return torch.all(RULES[word].passing(OPERATIONS, tensor, numbers))
 
 
-def assert_all(checks: Sequence[tuple[Any, str]]) -> None:
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = widened(tensor)
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor
+    return tensor.double() if tensor.dtype == torch.uint64 else tensor.long()
+
+
+def assert_all(checks: Sequence[tuple[Any, Any]]) -> None:
     for made, message in checks:
-        condition = compute(made)
-        if not isinstance(condition, torch.Tensor):
-            # torch._check would keep no message, and would let the compiler assume the sizes.
-            condition = torch.scalar_tensor(condition)
-        _assert_async(condition, message)
+        if isinstance(message, str):
+            _assert_async(_truth(made), message)
+        else:
+            _leave_a_digest(made, message[0], [_as_tensor(compute(one)) for one in message[1:]])
+
+
+def _truth(made: Any) -> torch.Tensor:
+    condition = compute(made)
+    # torch._check would keep no message, and would let the compiler assume the sizes.
+    return condition if isinstance(condition, torch.Tensor) else torch.scalar_tensor(condition)
+
+
+def _leave_a_digest(made: Any, number: int, bounds: list[torch.Tensor]) -> None:
+    if made[0] == "holds":
+        x, rule, numbers = _comparable(_as_tensor(made[1])), RULES[made[2]], compute(made[3])
+        passing, values = (
+            rule.passing(OPERATIONS, x, numbers),
+            rule.measured(OPERATIONS, x, numbers),
+        )
+    else:
+        passing, values = _truth(made).bool(), None
+    digest = compiled_clauses.packed(passing, values, bounds)
+    torch.ops.tensor_contracts.note(digest, list(passing.shape), number)

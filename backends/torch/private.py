@@ -75,6 +75,11 @@ def recording_operations() -> bool:
     return required("torch.fx.experimental.proxy_tensor:get_proxy_mode")() is not None
 
 
+def version_of(tensor: torch.Tensor) -> int | None:
+    """How often `tensor` has been changed in place. Inference mode does not count."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
 def inductor_drops_asserts() -> bool:
     """Whether inductor rewrites `_assert_async` to nothing, as older releases do."""
     rewritten = optional("torch._inductor.decomposition:decompositions", ())

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import functools
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from tensor_contracts.spec import name_checks
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.expressions import parse_requirement
-from tensor_contracts.spec.nodes import TensorSpec, descendants
+from tensor_contracts.spec.nodes import NOTHING, Either, Node, TensorSpec, descendants
 from tensor_contracts.spec.parser import parse_device
 from tensor_contracts.spec.sizes import Read
 from tensor_contracts.spec.structures import Written, node_of
@@ -49,5 +50,20 @@ class Declaration:
         self.unchecked: list[str] = []  # every sentence that an UncheckedWarning has given
 
     def has_value_clauses(self) -> bool:
-        nodes = (n for root in (*self.nodes.values(), self.returns) for n in descendants(root))
-        return any(isinstance(node, TensorSpec) and node.clauses for node in nodes)
+        return any(map(_has_clauses, self._all_nodes()))
+
+    @functools.cached_property
+    def can_be_deferred(self) -> bool:
+        """False for a sample, which is named as it is read, and where values choose a spec."""
+        choices = (node for node in self._all_nodes() if isinstance(node, Either))
+        rivals = (one for one in choices if sum(x != NOTHING for x in one.options) > 1)
+        return not self.sample and not any(
+            _has_clauses(x) for one in rivals for x in descendants(one)
+        )
+
+    def _all_nodes(self) -> Iterator[Node]:
+        return (n for root in (*self.nodes.values(), self.returns) for n in descendants(root))
+
+
+def _has_clauses(node: Node) -> bool:
+    return isinstance(node, TensorSpec) and bool(node.clauses)

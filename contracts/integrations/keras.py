@@ -30,6 +30,7 @@ class Watch(keras.callbacks.Callback):  # type: ignore[misc]
         devices: Whether to look for a layer whose weights lie on several devices.
         ignore: The names of the checks to leave out, such as "logits" or "mode".
         strict: Whether to raise a `ContractError` in the place of each warning.
+        defer: Whether to read the value clauses of contracts once a step.
 
     Example:
         >>> import keras
@@ -46,11 +47,17 @@ class Watch(keras.callbacks.Callback):  # type: ignore[misc]
         devices: bool = True,
         ignore: str | Iterable[str] = (),
         strict: bool = False,
+        defer: bool = False,
     ) -> None:
         super().__init__()
         switches = {"finite": finite, "batch": batch, "devices": devices}
-        ignored = sorted(options_of(ignore, strict, **switches).ignored)
-        self._checks: dict[str, Any] = {**switches, "ignore": ignored, "strict": strict}
+        ignored = sorted(options_of(ignore, strict, defer, **switches).ignored)
+        self._checks: dict[str, Any] = {
+            **switches,
+            "ignore": ignored,
+            "strict": strict,
+            "defer": defer,
+        }
         self._open: tuple[str, watch.Watch] | None = None
 
     @property

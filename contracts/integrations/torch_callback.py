@@ -20,10 +20,16 @@ class TorchCallback:
         devices: bool = True,
         ignore: str | Iterable[str] = (),
         strict: bool = False,
+        defer: bool = False,
     ) -> None:
         switches = {"finite": finite, "batch": batch, "devices": devices}
-        ignored = sorted(options_of(ignore, strict, **switches).ignored)
-        self._checks: dict[str, Any] = {**switches, "ignore": ignored, "strict": strict}
+        ignored = sorted(options_of(ignore, strict, defer, **switches).ignored)
+        self._checks: dict[str, Any] = {
+            **switches,
+            "ignore": ignored,
+            "strict": strict,
+            "defer": defer,
+        }
         self._open: watch.Watch | None = None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Watch(TorchCallback, TrainerCallback):
         devices: Whether to look for a layer whose weights lie on several devices.
         ignore: The names of the checks to leave out, such as "logits" or "mode".
         strict: Whether to raise a `ContractError` in the place of each warning.
+        defer: Whether to read the value clauses of contracts once a step.
 
     Example:
         >>> callbacks = [Watch(ignore="mode")]  # for Trainer(model, args, callbacks=callbacks)

@@ -46,6 +46,20 @@ class UnderBothWarning(Way):
     uses_contracts = uses_watch = True
 
 
+class UnderBothDeferring(Way):
+    name = "defer"
+    uses_contracts = uses_watch = True
+
+    def serves(self, program):
+        """TensorFlow's graphs always defer, and the way "warn" has them."""
+        return super().serves(program) and not program.name.startswith(
+            ("in_keras", "in_tensorflow")
+        )
+
+    def around(self, model, optimizer):
+        return tc.watch(model, optimizer, defer=True)
+
+
 class AfterVerify(UnderContracts):
     name = "verify"
 
@@ -54,4 +68,4 @@ class AfterVerify(UnderContracts):
 
 
 PLAIN = Way()
-WAYS = [UnderContracts(), UnderWatch(), UnderBothWarning(), AfterVerify()]
+WAYS = [UnderContracts(), UnderWatch(), UnderBothWarning(), UnderBothDeferring(), AfterVerify()]

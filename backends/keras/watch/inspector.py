@@ -177,7 +177,9 @@ class Inspector:
         for one in with_outer_graphs(graph):
             self._runs.setdefault(one, 0)
 
-    def around_function(self, run: Callable[[], Any], function: Any) -> Any:
+    def around_function(
+        self, run: Callable[[], Any], function: Any, read_clauses: Callable[[], None]
+    ) -> Any:
         """Run a traced function. After the 1st, 2nd, 3rd, 5th ... run, read what it has left."""
         graph = function.graph
         if graph not in self._runs:
@@ -191,6 +193,7 @@ class Inspector:
         result = run()
         self._runs[graph] += 1
         if self._runs[graph] in INSPECTED_STEPS:
+            read_clauses()  # a contract's failure tells more than a finding that follows from it
             self._probe.milestones.emit_all()
             self._readings.read()
         return result

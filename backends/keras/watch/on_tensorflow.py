@@ -148,6 +148,10 @@ class TensorFlowProbe(KerasProbe):
     def _takes_clauses(self) -> bool:
         return self.is_on() and not (tf.distribute.has_strategy() or self._steps.exporting())
 
+    def _read_clauses(self) -> None:
+        if self._ledger is not None:
+            self._ledger.read()
+
     def _step_in_graph(self) -> Any:
         optimizer = self.counting_optimizer()
         return 0 if optimizer is None else optimizer.iterations + 1
@@ -345,7 +349,7 @@ class TensorFlowProbe(KerasProbe):
             return run(function, *a, **k)
         try:
             call = functools.partial(run, function, *a, **k)
-            return self._inspector.around_function(call, function)
+            return self._inspector.around_function(call, function, self._read_clauses)
         except tf.errors.InvalidArgumentError as error:
             self._report_clause(error)
             raise

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensor_contracts.backends import fault_signs, tracing
+from tensor_contracts.backends import deferral, fault_signs, tracing
 from tensor_contracts.backends.call_context import building_symbolically
 from tensor_contracts.backends.device_errors import is_device_error
 from tensor_contracts.backends.flow import INSPECTED_STEPS
@@ -34,6 +34,7 @@ from tensor_contracts.backends.torch.watch import failures, internals, operation
 from tensor_contracts.backends.torch.watch import nan_tests as watch_values
 from tensor_contracts.backends.torch.watch.batch import BatchMeter
 from tensor_contracts.backends.torch.watch.calls import Call
+from tensor_contracts.backends.torch.watch.clauses import Clauses
 from tensor_contracts.backends.torch.watch.events import CallEvents
 from tensor_contracts.backends.torch.watch.finite import FiniteMeter
 from tensor_contracts.backends.torch.watch.inspector import Inspector
@@ -55,6 +56,7 @@ from tensor_contracts.backends.tracing import machinery
 
 class _Thread(threading.local):
     inside = False  # in a call that is being watched, or in a search
+    is_searching = False
     rows: Rows | None = None  # what follows the first axis through that call
     emits_calls = False  # whether a check wants the events of the layers in that call
 
@@ -121,6 +123,12 @@ class TorchProbe:
         self.optimizers.attach()
         self._scalers.attach()
         self.inspector.attach()
+        if self.listener.defers:
+            self.values.clauses = Clauses(self.layers, self._defers, self.current_step)
+            deferral.takers.append(self.values.clauses)
+
+    def _defers(self) -> bool:
+        return self.listener.active and not self._thread.is_searching
 
     def detach(self) -> None:
         internals.restore_calls(self._route)
@@ -129,6 +137,9 @@ class TorchProbe:
         self.inspector.detach()
         self._replicas.detach()
         self.values.forget()
+        if self.values.clauses in deferral.takers:
+            deferral.takers.remove(self.values.clauses)
+        self.values.clauses = None
         self._finite.forget()
         self.updates.forget()
         self._lookups.close(sys.exc_info()[1])
@@ -139,6 +150,8 @@ class TorchProbe:
         self.inspector.pause()
         if error is not None:
             self.values.forget()
+            if isinstance(error, (Exception, SystemExit)):
+                self.values.read_clauses()
         if error is None:
             if not self._placed_at:
                 self._check_devices()
@@ -266,6 +279,7 @@ class TorchProbe:
             self.inspector.pause()
             self._finite.forget()
         else:
+            self.values.read_clauses()
             self.failed(error, call)
 
     def failed(self, error: Exception, call: Call) -> None:
@@ -317,13 +331,17 @@ class TorchProbe:
 
     def search(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run `function`, which looks for the cause of a fault, without watching what it calls."""
-        inside, self._thread.inside = self._thread.inside, True
+        thread = self._thread
+        before, (thread.inside, thread.is_searching) = (
+            (thread.inside, thread.is_searching),
+            (True, True),
+        )
         self.inspector.pause()
         try:
             self.layers.refresh()
             return function(*args)
         finally:
-            self._thread.inside = inside
+            thread.inside, thread.is_searching = before
 
     def _warn_of_forward(self) -> None:
         """A layer was called on its own. That may be because its parent was, by `forward`."""

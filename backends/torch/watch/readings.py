@@ -12,6 +12,7 @@ import torch
 from tensor_contracts.backends.protocols.flow import Allowed, Summary
 from tensor_contracts.backends.torch import private
 from tensor_contracts.backends.torch.watch import nan_tests
+from tensor_contracts.backends.torch.watch.clauses import Clauses
 
 _MAX_ELEMENTS = 1 << 22  # of a larger tensor only the first rows are summarised, to bound memory
 _MAX_LOSSES = 64  # of one step
@@ -77,6 +78,7 @@ class Readings:
         self._waiting: list[_Question] = []
         self._losses: list[torch.Tensor] = []
         self._answers: list[Callable[[], None]] = []
+        self.clauses: Clauses | None = None  # of a watch that defers them
 
     def ask(self, scalars: Sequence[torch.Tensor], then: Callable[[list[float]], None]) -> None:
         self._waiting.append(_Question(scalars, then))
@@ -130,7 +132,13 @@ class Readings:
         waiting, losses = self._waiting, self._losses if scalars else []
         self._waiting, self._losses = [], []
         asked = [one for question in waiting for one in question.scalars] if waiting else ()
-        numbers = nan_tests.read([*scalars, *losses, *asked])
+        if self.clauses is None:
+            numbers = nan_tests.read([*scalars, *losses, *asked])
+        else:  # a contract that has failed tells more than anything that follows from it
+            clauses = self.clauses.hand_over()
+            theirs = [one for clause in clauses for one in clause.scalars]
+            numbers = nan_tests.read([*scalars, *losses, *asked, *theirs])
+            self.clauses.judge(clauses, numbers[len(numbers) - len(theirs) :])
         start = len(scalars) + len(losses)
         if math.isnan(sum(numbers[len(scalars) : start])):
             self._answers.append(self._on_nan_loss)
@@ -141,11 +149,17 @@ class Readings:
         return numbers[: len(scalars)]
 
     def read(self) -> None:
-        if self._waiting and not nan_tests.is_capturing():
+        is_due = self._waiting or (self.clauses is not None and self.clauses.waiting)
+        if is_due and not nan_tests.is_capturing():
             self.read_with(())
         self._losses = []
         while self._answers:
             self._answers.pop(0)()
+
+    def read_clauses(self) -> None:
+        """Read the deferred clauses alone. One may be the cause of an error."""
+        if self.clauses is not None:
+            self.clauses.read()
 
     def forget(self) -> None:
         self._waiting, self._losses, self._answers = [], [], []

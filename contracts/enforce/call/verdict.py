@@ -6,8 +6,11 @@ import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+from tensor_contracts.backends import deferral
 from tensor_contracts.backends.protocols.tensors import Unchecked
 from tensor_contracts.backends.unknown import Deferred, GraphBackend, Unknown
+from tensor_contracts.backends.value_tests import ValueTest
+from tensor_contracts.enforce.clauses.clause import ValueClause
 from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.errors import (
     Violation,
@@ -19,13 +22,33 @@ from tensor_contracts.enforce.match.places import Seen, join
 from tensor_contracts.enforce.report.from_text import report_from
 from tensor_contracts.enforce.report.match_report import report_of
 from tensor_contracts.enforce.report.pending import PendingCheck, Snapshot, without_tensors
+from tensor_contracts.enforce.report.postponed import Postponed
 from tensor_contracts.enforce.report.raising import raise_or_warn
 from tensor_contracts.enforce.report.record import Report, heading_for
 from tensor_contracts.enforce.report.unchecked import warn_unchecked
 from tensor_contracts.enforce.report.whereabouts import layer_in_a_graph, located, running_layer
 from tensor_contracts.enforce.settings import settings
-from tensor_contracts.spec.nodes import Node, show
+from tensor_contracts.spec.nodes import Node, TensorSpec, show
 from tensor_contracts.spec.sizes import Read
+
+
+class _Deferring(Matcher):
+    """Offers each value clause to a watch with `defer=True`."""
+
+    suits_the_fast_path = True
+    taker: deferral.Taker
+    title: Callable[[], str]
+
+    def postpone(
+        self, seen: Seen, clause: ValueClause, bounds: tuple[Any, ...], test: ValueTest
+    ) -> bool:
+        assert seen.facts is not None and isinstance(seen.node, TensorSpec)
+        origin = Postponed(self.declaration, self.title(), seen.place, seen.node, clause)
+        self.suits_the_fast_path &= origin.suits_the_fast_path
+        if self.taker.is_full:
+            self.suits_the_fast_path = False
+            self.taker.read()
+        return self.taker.take(seen.facts.value, test, bounds, origin)
 
 
 class Verdict:
@@ -48,7 +71,11 @@ class Verdict:
         self.declaration, self.mode, self.index = declaration, settings.mode, index
         self.title = title or (lambda: declaration.title)
         values = self.mode != "off" and settings.values_every > 0
-        self.matcher = Matcher(declaration, reads, values and values_due, values)
+        taker = deferral.taker() if deferral.takers and declaration.can_be_deferred else None
+        make_matcher = Matcher if taker is None else _Deferring
+        self.matcher = make_matcher(declaration, reads, values and values_due, values)
+        if taker is not None and isinstance(self.matcher, _Deferring):
+            self.matcher.taker, self.matcher.title = taker, self.title
         self.gates: dict[GraphBackend, Any] = {}
         self.clean = True  # nothing failed, was skipped or was left to a graph
         self._notes: list[tuple[Hashable, str]] = []
@@ -69,6 +96,8 @@ class Verdict:
         matcher, values = self.matcher, list(values)
         first = len(matcher.seen)
         matcher.run(values)
+        if isinstance(matcher, _Deferring) and not matcher.suits_the_fast_path:
+            self.clean = False
         if last and matcher.bindings.uncertain:
             matcher.note_uncertain()
         if not (matcher.violations or matcher.open or matcher.skipped or self.gates):

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensor_contracts.backends import deferral
 from tensor_contracts.backends.protocols.tensors import CPU, Backend, Facts
 from tensor_contracts.backends.registry import describe
 from tensor_contracts.backends.tracing import machinery
 from tensor_contracts.backends.value_tests import ValueTest
 from tensor_contracts.enforce.call.value_schedule import Schedule
-from tensor_contracts.enforce.clauses.registry import as_value_clause
 from tensor_contracts.enforce.fast.plan import NoFastPath
 from tensor_contracts.enforce.match import dtypes_and_devices
+from tensor_contracts.enforce.report.postponed import Postponed
 from tensor_contracts.spec.devices import NamedDevice
-from tensor_contracts.spec.value_clauses import Clause
 
 
 class NeedsMatcher(NoFastPath):
@@ -23,9 +23,11 @@ class NeedsMatcher(NoFastPath):
 class Site:
     """One value clause on one tensor. It keeps its last test, which a call seldom changes."""
 
-    def __init__(self, clause: Clause, facts: Facts) -> None:
-        self.clause, self.backend = as_value_clause(clause), facts.backend
-        self.has_axis = clause.axis is not None
+    def __init__(self, origin: Postponed, facts: Facts) -> None:
+        self.origin, self.clause, self.backend = origin, origin.clause, facts.backend
+        self.has_axis = self.clause.axis is not None
+        self.can_be_deferred = origin.declaration.can_be_deferred
+        self.defers_by_the_matcher = not origin.suits_the_fast_path
         self.last: tuple[Any, ValueTest | None] = (None, None)
 
     def test(self, tensor: Any, bounds: tuple[Any, ...]) -> ValueTest | None:
@@ -47,9 +49,15 @@ class Site:
 def screen(sites: list[tuple[Site, Any, tuple[Any, ...]]]) -> None:
     """Raise unless all the values surely pass."""
     tests: dict[Backend, list[tuple[Any, ValueTest]]] = {}
+    taker = deferral.taker() if deferral.takers else None
     for site, tensor, bounds in sites:
         test = site.test(tensor, bounds)
         if test is not None:
+            if taker is not None and site.can_be_deferred:
+                if site.defers_by_the_matcher or taker.is_full:  # no error may be raised from here
+                    raise NeedsMatcher
+                if taker.take(tensor, test, bounds, site.origin):
+                    continue
             tests.setdefault(site.backend, []).append((tensor, test))
     for backend, own in tests.items():
         if not backend.screen(own):

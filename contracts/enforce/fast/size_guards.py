@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from tensor_contracts.backends.protocols.tensors import Backend, Facts
 from tensor_contracts.backends.unknown import Unknown, apply
+from tensor_contracts.enforce.clauses.registry import as_value_clause
+from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.fast import guard_functions
 from tensor_contracts.enforce.fast.plan import (
     ITEM_SIZES,
@@ -30,10 +32,10 @@ from tensor_contracts.enforce.fast.plan_builder import PlanBuilder
 from tensor_contracts.enforce.match.bindings import Binding, Bindings, Claim
 from tensor_contracts.enforce.match.places import Place, Seen
 from tensor_contracts.enforce.match.tensor_matcher import claims_on
+from tensor_contracts.enforce.report.postponed import Postponed
 from tensor_contracts.spec import sizes as spec_sizes
 from tensor_contracts.spec.nodes import Axis, Node, TensorSpec
 from tensor_contracts.spec.sizes import Size, names_in
-from tensor_contracts.spec.value_clauses import Clause
 
 _FAST_PATH = Backend()  # stands as the backend of the sizes that a plan's locals hold
 _GIVEN = ""  # the origin of a size that the caller passes
@@ -43,8 +45,7 @@ _INFIX = {"+", "-", "*", "//", "%", "==", "!=", "<", "<=", ">", ">=", "and", "or
 class _WaitingClause(NamedTuple):
     tensor: Name
     facts: Facts
-    place: Place
-    clause: Clause
+    origin: Postponed
 
 
 class SizePlanner:
@@ -103,8 +104,12 @@ class SizePlanner:
         size = _size_in(self._builder.assign(length))
         self.bindings.claim(Claim(axis, size, _seen_at(place, node), None))
 
-    def add_clauses(self, spec: TensorSpec, tensor: Name, facts: Facts, place: Place) -> None:
-        self._clauses += [_WaitingClause(tensor, facts, place, clause) for clause in spec.clauses]
+    def add_clauses(
+        self, declaration: Declaration, spec: TensorSpec, tensor: Name, facts: Facts, place: Place
+    ) -> None:
+        for clause in map(as_value_clause, spec.clauses):
+            origin = Postponed(declaration, declaration.title, place, spec, clause)
+            self._clauses.append(_WaitingClause(tensor, facts, origin))
 
     def waiting(self) -> tuple[int, int]:
         """How many axes and how many clauses wait for a name."""
@@ -200,12 +205,13 @@ class SizePlanner:
 
     def _queue(self, waiting: _WaitingClause) -> bool:
         """Queue the clause's test if its bounds are known, and say whether they are."""
-        tensor, facts, place, clause = waiting
+        tensor, facts, origin = waiting
+        place, clause = origin.place, origin.clause
         bounds = tuple(self.bindings.value_of(bound, place) for bound in clause.bounds)
         if any(bound is None for bound in bounds):
             return False
-        key = (clause, type(facts.value), place)
-        site = self._constants.add(guard_functions.Site(clause, facts), key)
+        key = (clause, type(facts.value), place, origin.spec)
+        site = self._constants.add(guard_functions.Site(origin, facts), key)
         self._builder.add(QueueValueTest(site, tensor, self.expression(bounds)))
         return True
 

@@ -87,7 +87,7 @@ class TensorPlanner:
                 self._named_dtype(spec, tensor)
             else:
                 self._same_dtype(tensor, self.references[spec.dtypes.like[0]])
-        self._sizes.add_clauses(spec, name, facts, place)
+        self._sizes.add_clauses(self._declaration, spec, name, facts, place)
 
     def _named_dtype(self, spec: TensorSpec, tensor: _Tensor) -> None:
         """Accept the dtypes that the matcher has passed for this spec and this type of tensor."""

@@ -34,7 +34,7 @@ from tensor_contracts.enforce.match.places import Place, Seen, join, show_sizes
 from tensor_contracts.enforce.report import sentences
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.nodes import ANYTHING, TensorSpec
-from tensor_contracts.spec.sizes import Read, Size, names_in, show_size
+from tensor_contracts.spec.sizes import Read, Size, names_in
 
 
 def claims_on(spec: TensorSpec, shape: tuple[Any, ...], seen: Seen) -> list[Claim]:
@@ -71,6 +71,12 @@ class TensorMatcher(MatchState):
         self.values_now = values_now and not self.building
         self.values_later = values_later and not self.building
         self.requirements = declaration.requirements[:]
+
+    def postpone(
+        self, seen: Seen, clause: ValueClause, bounds: tuple[Any, ...], test: ValueTest
+    ) -> bool:
+        """Whether someone else has taken on the test of a tensor that can be read now."""
+        return False
 
     def match_tensor(self, spec: TensorSpec, facts: Facts, seen: Seen) -> None:
         if spec.framework not in (None, facts.framework):
@@ -305,14 +311,11 @@ class TensorMatcher(MatchState):
         where = facts.backend.values_are(facts)
         if where == "absent":
             return None
-        named = dict.fromkeys(b for b in clause.bounds if not isinstance(b, (int, float)))
-        words: list[Any] = [sentences.as_declared(clause, seen.node)]
-        for bound in named:
-            words += [", " if len(words) > 1 else " with ", f"{show_size(bound)} = "]
-            words.append(bounds[clause.bounds.index(bound)])
+        words = sentences.with_bounds(clause, seen.node, bounds)
         open_bound = next((bound for bound in bounds if isinstance(bound, Unknown)), None)
         if where == "here" and open_bound is None:
-            return (tuple(words), test) if self.values_now else None
+            is_due = self.values_now and not self.postpone(seen, clause, tuple(bounds), test)
+            return (words, test) if is_due else None
         if self.values_later:
             backend = (
                 facts.backend if where == "later" or open_bound is None else open_bound.backend

@@ -1,7 +1,8 @@
 """Reading a report back from an error, of which only the text may be left.
 
 Keras, loader workers and running graphs raise an error of their own that quotes ours, so the
-report's data is lost on the way. This is the only file that parses the text of a report.
+report's data is lost on the way. This is the only file that parses the text of a report. The
+TensorFlow adapter reads the numbers of its own `Assert`s.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tensor_contracts.enforce.match.bindings import Binding, Bindings, Comparison
@@ -53,6 +54,15 @@ def about_size(comparison: Comparison, bindings: Bindings) -> tuple[Any, ...]:
         binding = bindings.sizes.get(seen.place.key(size))
         return (*said, f" ({origin_of(binding)})." if binding else " (from the others).")
     return (*said, *values_in(size, seen.place, bindings), ".")
+
+
+def with_bounds(clause: Clause, spec: TensorSpec, bounds: Sequence[Any]) -> tuple[Any, ...]:
+    """Text and sizes: the clause as it was declared, and the value of each bound that is a name."""
+    words: list[Any] = [as_declared(clause, spec)]
+    for bound in dict.fromkeys(b for b in clause.bounds if not isinstance(b, (int, float))):
+        words += [", " if len(words) > 1 else " with ", f"{show_size(bound)} = "]
+        words.append(bounds[clause.bounds.index(bound)])
+    return tuple(words)
 
 
 def values_in(size: Size, place: Place, bindings: Bindings) -> tuple[Any, ...]:

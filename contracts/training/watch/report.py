@@ -15,7 +15,7 @@ _SILENCE = 'If this is meant, silence the check with ignore=["{0}"], or --ignore
 
 def report_of(finding: Finding, check: str) -> Report:
     layer = finding.layer
-    title = f"{layer.name} ({layer.kind})" if layer.name else layer.kind
+    title = layer.title
     title += "" if finding.step is None else f" at step {finding.step}"
     title += "" if finding.replica is None else f" on replica {finding.replica}"
     where = [f"  at {finding.line[:MAX_QUOTED]}"] if finding.line else []

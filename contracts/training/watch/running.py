@@ -17,7 +17,5 @@ def whereabouts_in(probe: Probe) -> Whereabouts | None:
         code = frame.f_code
         is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
         if is_method and (owner := frame.f_locals.get("self")) in probe.layers:
-            layer = probe.layers.describe(owner)
-            title = f"{layer.name} ({layer.kind})" if layer.name else layer.kind
-            return Whereabouts(title, probe.current_step())
+            return Whereabouts(probe.layers.describe(owner).title, probe.current_step())
     return Whereabouts(None, probe.current_step())
