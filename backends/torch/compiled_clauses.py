@@ -78,7 +78,7 @@ def _note(numbers: torch.Tensor, shape: Sequence[int], check: int) -> None:
 @functools.cache
 def _library() -> Any:
     """The operator exists for as long as this object does."""
-    return torch.library.Library("tensor_contracts", "FRAGMENT")  # type: ignore[no-untyped-call]
+    return torch.library.Library("tensor_contracts", "FRAGMENT")
 
 
 @functools.cache

@@ -45,9 +45,9 @@ class BadValues(NamedTuple):
 
         first = np.unravel_index(int(self.bad.argmax()), self.bad.shape)
         numbers = values[values == values]
-        extremes = (numbers.min(), numbers.max()) if numbers.size else (math.inf, -math.inf)
+        least, greatest = (numbers.min(), numbers.max()) if numbers.size else (math.inf, -math.inf)
         position = first if self.same_shape else ()
-        return Digest(self.bad.sum(), position, values[first], *extremes, self.bad.shape)
+        return Digest(self.bad.sum(), position, values[first], least, greatest, self.bad.shape)
 
 
 def from_digest(test: ValueTest, digest: Digest) -> BadValues:

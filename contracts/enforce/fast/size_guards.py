@@ -224,7 +224,7 @@ class SizePlanner:
         """Bind each `#b` that something waits for, and leave a size of 1 to the matcher."""
         waiting: list[tuple[Place, Size]] = [
             *((Place(""), comparison) for _, comparison in self.requirements),
-            *((one.place, bound) for one in self._clauses for bound in one.clause.bounds),
+            *((x.origin.place, bound) for x in self._clauses for bound in x.origin.clause.bounds),
             *(
                 (claim.seen.place, claim.axis.size)
                 for claim in self.bindings.pending
