@@ -16,7 +16,9 @@ _FILES = (
     "test_package.py",
     "training/test_architectures.py",
     "training/test_distributed.py",
+    "training/test_watch_checks_keras.py",
     "training/test_watch_keras",
+    "training/test_watch_silent.py",
     "transparency/",
 )
 _STARTS_A_PROCESS = r"\b(python|torchrun)\(|subprocess|pytester|workers"

@@ -72,7 +72,7 @@ class Watch(keras.callbacks.Callback):  # type: ignore[misc]
                 return  # fit is validating
             self._open[1].__exit__(None, None, None)
         opened = watch.watch(self.model, **self._checks)
-        opened.findings = self.findings
+        opened._go_on_from(self.findings, self.__dict__.setdefault("_warned", set()))
         self._open = loop, opened.__enter__()
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         caller = next((frame for frame in frames if frame.f_code.co_name in _LOOPS), None)

@@ -43,7 +43,7 @@ class TorchCallback:
 
     def _start(self, model: Any, optimizers: Any, steps_done: int) -> None:
         opened = watch.watch(model, optimizers, **self._checks)
-        opened.findings = self.findings
+        opened._go_on_from(self.findings, self.__dict__.setdefault("_warned", set()))
         self._open = opened.__enter__()
         if self._probe is not None:
             self._probe.step = steps_done + 1

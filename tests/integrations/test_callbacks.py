@@ -314,6 +314,7 @@ def test_trainer_finds_a_silent_fault_and_counts_steps_on_from_a_checkpoint(hf_t
     resumed = hf_trainer(Tagger(lambda x: x.softmax(1)), callback := TrainerWatch(), **options)
     with pytest.warns(tc.ContractWarning, match="cross_entropy"):
         resumed.train(resume_from_checkpoint=True)
+    resumed.evaluate()  # which has the same fault at the same place
     assert found_by(callback) == [("logits", "Tagger", 4)]
 
 

@@ -55,6 +55,14 @@ SOUND = {
             print([model(torch.ones(4)) for model, _ in runs])
         print([train(model, optimizer, 12) for model, optimizer in runs])
     """,
+    "a trial of one step, and then the run, with closures": """
+        for steps in (1, 30):
+            model = nn.Sequential(nn.Linear(4, 3))
+            optimizer = sgd(model)
+            for x, y in batches(steps):
+                optimizer.step(lambda: F.cross_entropy(model[0](x), y).backward())
+                optimizer.zero_grad()
+    """,
     "models that take turns": """
         runs = [(model, sgd(model)) for model in (Net() for _ in range(10))]
         print([train(*run, steps=1, seed=seed) for seed in range(4) for run in runs])

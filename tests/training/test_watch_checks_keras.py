@@ -381,3 +381,24 @@ ON_PYTORCH = """
 def test_on_the_pytorch_backend(request):
     done = python(ON_PYTORCH, cwd=request.config.rootpath, KERAS_BACKEND="torch")
     assert done.stdout.strip() == "passed"
+
+
+def test_of_several_heads_the_one_without_its_sigmoid_is_named(watch):
+    given = keras.Input((4,))
+    heads = {"a": layers.Dense(1, "sigmoid", name="a"), "b": layers.Dense(1, name="b")}
+    model = keras.Model(given, {name: head(given * 9) for name, head in heads.items()})
+    model.compile("sgd", dict.fromkeys(heads, "binary_crossentropy"), **GRAPH)
+    with watch(model):
+        model.fit(ROWS, dict.fromkeys(heads, BITS), verbose=0)
+    assert ["by the layer b." in one.message for one in watch.findings] == [True]
+
+
+def test_a_step_that_was_traced_before_a_layer_was_unfrozen_is_kept(watch):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(3, trainable=False), layers.Dense(3)])
+    model.compile("adam", "mse", **GRAPH)
+    model.fit(ROWS, ONE_HOT, verbose=0)
+    model.layers[0].trainable, before = True, model.layers[0].get_weights()[0]
+    with pytest.warns(tc.UncheckedWarning) as seen, watch(model):
+        model.fit(ROWS, ONE_HOT, verbose=0)
+    assert "Call compile() again" in str(seen[0].message)
+    assert np.array_equal(before, model.layers[0].get_weights()[0])

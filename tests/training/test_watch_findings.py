@@ -219,3 +219,37 @@ def test_steps_that_change_no_weight_are_named(rate_at, words):
     with pytest.warns(tc.ContractWarning, match=words), tc.watch(model, optimizer) as watch:
         train(model, optimizer, 30, loss_of)
     assert [one.check for one in watch.findings] == ["weights"]
+
+
+def test_a_weight_in_no_optimizer_is_found_also_if_the_run_ends_with_validation():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
+    optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+    with pytest.warns(tc.ContractWarning, match="in no optimizer"), tc.watch(model, optimizer):
+        train(model, optimizer)
+        model.eval()(torch.ones(2, 4))
+
+
+def test_updates_that_round_away_are_found_also_if_the_rate_ends_at_zero():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 3).bfloat16()
+    model.bias.data[0] = 0  # the one element that can move
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, 20)
+    with pytest.warns(tc.ContractWarning, match="rounds"), tc.watch(model, optimizer):
+        for _ in range(20):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4).bfloat16()).square().mean().backward()
+            optimizer.step()
+            schedule.step()
+
+
+def test_noisy_targets_for_a_discriminator_draw_nothing():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loss_of(step, x, y):
+        return F.binary_cross_entropy_with_logits(model(x), 0.7 + torch.rand(8, 1) / 2)
+
+    with tc.watch(model, optimizer) as watch:
+        train(model, optimizer, loss_of=loss_of)
+    assert not watch.findings

@@ -8,8 +8,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
+from tensor_contracts.backends.keras.watch.layers import held_by
 from tensor_contracts.backends.keras.watch.probe import KerasProbe
 from tensor_contracts.backends.protocols.watch import NonFinite
 
@@ -26,13 +28,25 @@ class StepFunctions:
         self.running: str | None = None
         self._sound: Any = None  # the verdict of the last step, where XLA compiles it
         self._wrapped: dict[str, Any] = {}
+        self._outdated: Any = None  # a step that is left as it is
         self._kept: Any = None  # of a step that failed under XLA: its judge's index, its numbers
         self._judges: list[Callable[[Any, int], None]] = []
 
     def attach(self) -> None:
+        if self._trains_other_weights():
+            self._outdated = self._model.train_function
         for kind in _KINDS:
-            if getattr(self._model, f"{kind}_function", None) is not None:
+            if getattr(self._model, f"{kind}_function", None) not in (None, self._outdated):
                 getattr(self._model, f"make_{kind}_function")(force=True)
+
+    def _trains_other_weights(self) -> bool:
+        """Whether `trainable` has changed since `fit` traced its step. A new trace would differ."""
+        model = self._model
+        if getattr(model, "train_function", None) is None or model.run_eagerly:
+            return False
+        built_for = set(map(id, held_by(model.optimizer)))
+        is_stock = type(model).train_step is keras.Model.train_step
+        return is_stock and bool(built_for) and built_for != set(map(id, model.trainable_weights))
 
     def detach(self) -> None:
         for kind in self._wrapped:
@@ -71,7 +85,12 @@ class StepFunctions:
         on = model is self._model and self._probe.is_open
         made = run(model, *a, **k)
         function = getattr(model, f"{kind}_function", None)
-        if on and function is not None and function is not self._wrapped.get(kind):
+        if on and function is not None and function is self._outdated:
+            self._probe.listener.unchecked(
+                "fit: `trainable` has changed since its step was traced, and Keras goes on "
+                "training the earlier weights. Call compile() again"
+            )
+        elif on and function is not None and function is not self._wrapped.get(kind):
             self._wrapped[kind] = functools.partial(self._run, kind, function, self._policy())
             setattr(model, f"{kind}_function", self._wrapped[kind])
         return made

@@ -159,7 +159,8 @@ class Optimizers:
         @functools.wraps(closure)
         def checked() -> Any:
             loss = closure()
-            self._gradients_ready(optimizer, next(runs, False))  # L-BFGS runs it many times a step
+            if self._handles:  # the watch may have closed meanwhile
+                self._gradients_ready(optimizer, next(runs, False))  # L-BFGS runs it many times
             return loss
 
         if len(args) > 1:

@@ -72,13 +72,17 @@ class Watch:
         self._model, self._options = model, options
         self._make_probe = registry.probe_for(model)
         self._make_dispatcher: Callable[..., Dispatcher] = Dispatcher
-        self._warned: set[Hashable] = set()
+        self._warned: set[Hashable] = set()  # the places that have been told of
         self._open: Dispatcher | None = None
 
     @property
     def probe(self) -> Probe | None:
         """The probe, while the watch is open."""
         return None if self._open is None else self._open.probe
+
+    def _go_on_from(self, findings: list[WatchFinding], warned: set[Hashable]) -> None:
+        """Share a callback's record, so that a place is told of once in all of its loops."""
+        self.findings, self._warned = findings, warned
 
     def __enter__(self) -> Watch:
         if self.probe is not None:

@@ -11,6 +11,7 @@ from tensor_contracts.training.watch.check import Check, register
 from tensor_contracts.training.watch.history import SAME_ELEMENTS, origin, place_of
 
 _SLACK = 0.01  # for rounding in half precision
+_NOISE = 0.25  # that the targets of a GAN's discriminator are given on purpose
 _FRACTIONS = (
     "Resize masks with the nearest neighbour, and keep labels out of any scaling or mixing."
 )
@@ -70,7 +71,8 @@ class LabelsCheck(Check):
         elif loss.takes in ("binary", "distribution") and not loss.is_masked:
             if origin(loss.target_node).kind not in ("log softmax", "log sigmoid"):  # see `logits`
                 report = functools.partial(self._report_targets, site, name, loss.takes)
-                values.expect(loss.target, Allowed(-_SLACK, 1 + _SLACK), report)
+                slack = _NOISE if loss.takes == "binary" else _SLACK
+                values.expect(loss.target, Allowed(-slack, 1 + slack), report)
 
     def _report_classes(
         self, site: Site, name: str, allowed: Allowed, seen: Summary, step: int

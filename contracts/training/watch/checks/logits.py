@@ -146,16 +146,19 @@ class LogitsCheck(Check):
     def _expect_probabilities(self, loss: Loss) -> None:
         made = _source(loss.scores_node, _SQUASHED)
         if made is None:
-            then = functools.partial(self._report_outside, loss.site, loss.name)
+            source = origin(loss.scores_node).site
+            layer = source.describe_layer().name if source and source.within else ""
+            then = functools.partial(self._report_outside, loss.site, loss.name, layer)
             self.watch.probe.values.expect(loss.scores, Allowed(-_SLACK, 1 + _SLACK), then)
         elif earlier := _source(made.inputs[0], _SQUASHED):
             self._report_probabilities(made.site or loss.site, f"A {made.kind}", earlier)
 
-    def _report_outside(self, site: Site, name: str, seen: Summary, step: int) -> None:
+    def _report_outside(self, site: Site, name: str, layer: str, seen: Summary, step: int) -> None:
+        source = f", by the layer {layer}" if layer else ""
         self.report_at(
             site,
             f"{name} wants probabilities, but was given scores from {seen.least:.3g} to "
-            f"{seen.greatest:.3g}. It clips them, and the clipped ones learn nothing.",
+            f"{seen.greatest:.3g}{source}. It clips them, and the clipped ones learn nothing.",
             "If they are logits, pass from_logits=True, or end the model in a softmax or sigmoid.",
             step,
         )

@@ -160,6 +160,10 @@ class OptimizerCheck(Check):
         if weights.optimizers_hold_weights:
             # A held weight may have been frozen since, and a rank's shard of one can be empty.
             idle = [x for x in idle if weights.is_trainable(x) and 0 not in weights.shape_of(x)]
+            # An optimizer that has not stepped may have had its day before the watch opened.
+            in_use = (one for one in weights.optimizers if id(one) in self._stepped)
+            held = {id(x) for one in in_use for x in weights.of_optimizer(one)}
+            idle = [x for x in idle if id(x) in held]
         if outside := [one for one in idle if id(one) in self._outside]:
             self._report_foreign(outside, len(self._held()), certain=False)
         if idle and (names := weights.names_of(idle)):

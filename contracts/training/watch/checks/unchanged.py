@@ -24,6 +24,7 @@ class _Memory:
     elements: object
     updates: int
     has_moved: bool
+    had_a_rate: bool = False  # at some look since; a schedule may end at 0
 
 
 def _is_half(weight: Weight) -> bool:
@@ -53,8 +54,10 @@ class UnchangedCheck(Check):
         memory = self._memories.get(event.optimizer)
         if memory is None:
             self._remember(event, has_moved=False)
-        elif event.updates - memory.updates >= _LEAST_UPDATES:
-            rate = self._weights.rate_of(event.optimizer)
+            return
+        rate = self._weights.rate_of(event.optimizer)
+        memory.had_a_rate |= rate is None or rate >= _NO_RATE
+        if event.updates - memory.updates >= _LEAST_UPDATES:
             judge = functools.partial(self._judge, event, memory, rate)
             self._values.compare(memory.elements, judge)
 
@@ -72,7 +75,8 @@ class UnchangedCheck(Check):
     ) -> None:
         name, count = type(event.optimizer).__name__, event.updates - memory.updates
         has_no_rate = rate is not None and rate < _NO_RATE
-        stuck = [] if has_no_rate or memory.has_moved else _stuck(memory.weights, shares, count)
+        may_be_stuck = memory.had_a_rate and not memory.has_moved
+        stuck = _stuck(memory.weights, shares, count) if may_be_stuck else []
         if any(shares) and not stuck:
             if memory.has_moved or not any(map(_is_half, memory.weights)) or count >= _TO_ROUND:
                 self._remember(event, has_moved=True)

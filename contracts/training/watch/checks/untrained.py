@@ -37,6 +37,7 @@ class UntrainedCheck(Check):
         self._unheld: dict[int, tuple[Weight, object]] = {}
         self._unregistered: dict[int, tuple[Unregistered, object]] = {}
         self._settled: set[int] = set()  # reported or excused
+        self._in_train_mode: set[int] = set()  # those of `_unheld` that were, in a backward pass
         self.watch.subscribe(Backward, self._on_backward)
         self.watch.subscribe(Unregistered, self._on_unregistered)
         self.watch.subscribe_in_inspections(Gradient, self._on_gradient)
@@ -56,6 +57,9 @@ class UntrainedCheck(Check):
             if id(weight) in unheld and id(weight) not in self._unheld:
                 self._unheld[id(weight)] = weight, self._values.remember([weight])
                 unheld.remove(id(weight))
+        for key in (self._unheld.keys() - self._in_train_mode) & set(map(id, event.weights)):
+            if self._weights.layer_of(self._unheld[key][0]).in_train_mode:
+                self._in_train_mode.add(key)
         if unheld & self._unheld.keys():
             self._excuse_fixed_networks(event, held)
 
@@ -130,7 +134,7 @@ class UntrainedCheck(Check):
             # Code updates weights by hand. A bias may stay even so, if its gradient cancels out.
             weights = [one for one in weights if len(self._weights.shape_of(one)) > 1]
         # A layer in eval mode is taken to be fixed on purpose, as a teacher is.
-        weights = [one for one in weights if self._weights.layer_of(one).in_train_mode]
+        weights = [one for one in weights if id(one) in self._in_train_mode]
         if names := self._weights.names_of(weights):
             finding = Finding(
                 self._weights.layer_of(weights[0]),
