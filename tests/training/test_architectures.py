@@ -72,6 +72,6 @@ def test_the_same_watch_is_awake_in_such_a_model():
         model(**text())
 
 
-@pytest.mark.parametrize("name", ["MobileNet", "MobileNetV3Small", "ConvNeXtTiny"])
+@pytest.mark.parametrize("name", ["MobileNet", "MobileNetV3Small", "VGG16"])
 def test_keras_applications_with_half_their_layers_frozen(name):
     assert run_application(name, [Watch()], frozen=True) == run_application(name, frozen=True)

@@ -65,6 +65,7 @@ def label_past_last_class_under_xla(bug, around):
     """check: labels
     after: https://github.com/tensorflow/tensorflow/issues/8484
     Labels run from 1 to the number of classes, and the compiled loss gives NaN for the last.
+    raises: under watch, for that NaN
     """
     keras.utils.set_random_seed(0)
     x = _normal(128, 6)

@@ -650,6 +650,7 @@ def optimizer_holds_layers_from_before_pruning(bug, around):
     """check: weights
     after: https://github.com/microsoft/nni/issues/4521
     Smaller layers replace the originals after the optimizer is made, so steps change nothing.
+    raises: under watch, since the fault is certain
     """
     torch.manual_seed(0)
     model = _mlp(8, 4)
