@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tensor_contracts.backends.protocols.data import Loaders, Pipelines
     from tensor_contracts.backends.protocols.transforms import Tracer, Trees
     from tensor_contracts.backends.protocols.verify import DryRun
-    from tensor_contracts.backends.protocols.watch import Probe
+    from tensor_contracts.backends.protocols.watch import Probe, Steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +70,8 @@ class Framework:
     """Where its `DryRun` for `verify` is."""
     probe: str | None = None
     """Where the function or class is that makes its `Probe` for `watch`."""
+    steps: str | None = None
+    """The module that is its `Steps`, which serves `watch` in the place of `probe`."""
     finder: str | None = None
     """Where its `Finder` is, for `tensor-contracts watch`."""
     model_class: str | None = None
@@ -172,6 +174,7 @@ _JAX = Framework(
     cures={**NUMPY.cures, "unsqueeze": "jnp.expand_dims({x}, {arg})"},
     trees="tensor_contracts.backends.jax.trees",
     dry_run="tensor_contracts.backends.jax.dry_run:dry_run",
+    steps="tensor_contracts.backends.jax.watch.selection",
 )
 _KERAS = Framework(
     name="keras",
@@ -368,6 +371,13 @@ def finder_for(framework: str) -> Callable[[Scout], Finder]:
     return make_finder
 
 
+def steps_for(model: Any) -> Steps | None:
+    """What watches `model`, if it belongs to a framework whose steps are compiled whole."""
+    cls: type = type(model)
+    framework = framework_of(cls)
+    return _load(framework.steps) if framework and framework.steps else None
+
+
 def probe_for(model: Any) -> Callable[..., Probe]:
     """What makes the probe that watches `model`. Raises `TypeError` if no framework has one."""
     classes = _class_names(type(model))
@@ -381,6 +391,10 @@ def probe_for(model: Any) -> Callable[..., Probe]:
         if framework.model_class in classes:
             make_probe: Callable[..., Probe] = _load(framework.probe)
             return make_probe
+    if (steps := steps_for(model)) is not None:
+        return steps.probe_for(model)
     given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
     advice = " Put several in an nn.ModuleDict." if isinstance(model, (list, tuple, dict)) else ""
+    if "jax" in sys.modules and not advice:
+        advice = " Of JAX it takes a Flax NNX model, or a step that is itself under jax.jit."
     raise TypeError(f"watch takes a torch.nn.Module or a Keras model, not {given}.{advice}")

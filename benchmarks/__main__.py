@@ -16,6 +16,7 @@ NAMES = (
     "audit",
     "watch",
     "deferred",
+    "jax_step",
 )
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ _FILES = (
     "training/test_architectures.py",
     "training/test_distributed.py",
     "training/test_watch_checks_keras.py",
+    "training/test_watch_jax",
     "training/test_watch_keras",
     "training/test_watch_silent.py",
     "transparency/",

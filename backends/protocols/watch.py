@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
@@ -283,10 +284,13 @@ class NonFinite(Measurement):
     `what` is the operation for "forward" and "backward", the tensor's name for "input" and
     "weight", and what the other rank found for "peer". "between" is the input of a layer that was
     called on its own, where other code has computed it. With "unknown" the search found nothing.
+    "update" is an operation that comes after the gradients, in a step that is compiled whole.
     """
 
     layer: Layer
-    source: Literal["forward", "backward", "input", "between", "weight", "loss", "peer", "unknown"]
+    source: Literal[
+        "forward", "backward", "update", "input", "between", "weight", "loss", "peer", "unknown"
+    ]
     value: str
     seen_in: Literal["output", "gradient"]
     what: str | None = None
@@ -299,6 +303,7 @@ class NonFinite(Measurement):
     replayed: bool = True  # False where the run goes on, so that the call was not run again
     overflow: Overflow | None = None
     update: BadUpdate | None = None  # for "weight"
+    is_of_a_step: bool = False  # `layer` stands for a whole step, whose layers are not told apart
 
 
 Inspection: TypeAlias = (
@@ -354,6 +359,13 @@ class Listener(Protocol):
     @property
     def defers(self) -> bool:
         """Whether the value clauses of contracts are to wait for the step's one read."""
+
+    @property
+    def checks(self) -> frozenset[str]:
+        """The names of the checks that run. Watches that agree in them ask the same questions."""
+
+    def muted(self) -> AbstractContextManager[None]:
+        """A context in which the checks ask their questions, but nothing is raised or warned of."""
 
     @property
     def wanted(self) -> Container[type]:
@@ -474,6 +486,28 @@ class Probe(Protocol):
         """Make the measurements that are still due. `error` is what is ending the watch."""
 
     def detach(self) -> None: ...
+
+
+class StepProbe(Probe, Protocol):
+    """The probe of a compiled step that is watched as a function, and not in a `with` block."""
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the step, and give its result unless a finding is raised."""
+
+    def attribute(self, name: str) -> Any:
+        """That attribute of the step, as the watched step is to have it."""
+
+
+class Steps(Protocol):
+    """`watch` for a framework whose steps are compiled whole, and show no layers or weights."""
+
+    CHECKS: frozenset[str]  # the only ones that its probes serve
+
+    def is_step(self, value: object) -> bool:
+        """Whether `value` is a compiled function, for which `probe_for` gives a `StepProbe`."""
+
+    def probe_for(self, model: object) -> Callable[..., Probe]:
+        """What makes the probe of a model or a step. Raises `TypeError` for anything else."""
 
 
 def wants_calls(listener: Listener) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from tensor_contracts.backends.protocols.watch import (
@@ -50,9 +50,11 @@ class Dispatcher:
         self.finite = Schedule("finite" not in options.ignored)
         self.probe = make_probe(self)
         self.locate = functools.partial(whereabouts_in, self.probe)
-        for check in registered():
-            if check.always_runs or check.name not in options.ignored:
-                check(self).begin()
+        self._is_muted = False
+        running = [x for x in registered() if x.always_runs or x.name not in options.ignored]
+        self.checks = frozenset(check.name for check in running)
+        for check in running:
+            check(self).begin()
 
     @property
     def active(self) -> bool:
@@ -65,6 +67,14 @@ class Dispatcher:
     @property
     def defers(self) -> bool:
         return self._options.defers
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        was_muted, self._is_muted = self._is_muted, True
+        try:
+            yield
+        finally:
+            self._is_muted = was_muted
 
     def subscribe(self, kind: type[E], handler: Callable[[E], None]) -> None:
         self.wanted[kind] = (*self.wanted.get(kind, ()), handler)
@@ -88,6 +98,8 @@ class Dispatcher:
         self.emit(dataclasses.replace(found, step=step, replica=replica))
 
     def deliver(self, check: str, finding: Finding) -> None:
+        if self._is_muted:
+            return
         if finding.named_as and finding.named_as not in self._options.ignored:
             check = finding.named_as
         elif finding.named_as and not finding.certain:
@@ -113,4 +125,5 @@ class Dispatcher:
         raise_or_warn(mode, lambda: report, [place], self._warned, finding.cause)
 
     def unchecked(self, what: str) -> None:
-        warn_not_checked_once(f"the watch of {self._model_name}", what, self._warned)
+        if not self._is_muted:
+            warn_not_checked_once(f"the watch of {self._model_name}", what, self._warned)

@@ -276,7 +276,8 @@ def for_non_finite(found: NonFinite) -> list[str]:
             ["An earlier step, a checkpoint or the initialisation put it there."] if named else []
         )
     if found.source == "unknown" and not found.replayed:
-        return ['To name the layer, the call must be run again. The mode "raise" does that.']
+        maker = "operation" if found.is_of_a_step else "layer"
+        return [f'To name the {maker}, the call must be run again. The mode "raise" does that.']
     hints = _for_cause(found)
     if found.overflow is not None and found.overflow.magnitudes:
         magnitudes, dtype, limit = found.overflow
@@ -312,5 +313,6 @@ def _for_cause(found: NonFinite) -> list[str]:
         # The cause is that of a step in the gradient's formula, which the user has not written.
         operation = re.sub(r"Backward\d*$", "", found.what or "")
         at_zero = found.cause in ("zero divisor", "zero over zero")
-        return [h for names, h in _AT_ZERO.items() if at_zero and re.fullmatch(names, operation)]
+        fitting = [h for names, h in _AT_ZERO.items() if re.fullmatch(names, operation, re.I)]
+        return fitting if at_zero else []
     return [_CAUSES[found.cause].format(detail=found.detail)]

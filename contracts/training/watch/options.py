@@ -15,6 +15,10 @@ class Options(NamedTuple):
     strict: bool
     defers: bool = False
 
+    def with_only(self, checks: frozenset[str]) -> Options:
+        """These options, with every other check left out."""
+        return self._replace(ignored=self.ignored | ({x.name for x in registered()} - checks))
+
 
 def options_of(
     ignore: str | Iterable[str], strict: bool, defer: bool = False, **switches: bool

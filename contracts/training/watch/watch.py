@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
-from types import TracebackType
-from typing import Any
+from types import MethodType, TracebackType
+from typing import Any, cast
 
 from tensor_contracts.backends import registry, user_frames
 from tensor_contracts.backends.device_errors import is_device_error
 from tensor_contracts.backends.protocols.tensors import Unchecked
-from tensor_contracts.backends.protocols.watch import Abort, End, Probe
+from tensor_contracts.backends.protocols.watch import Abort, End, Probe, StepProbe
 from tensor_contracts.enforce import frames
 from tensor_contracts.enforce.errors import ContractError
 from tensor_contracts.enforce.report.whereabouts import locators
@@ -33,13 +33,16 @@ def watch(
     strict: bool = False,
     defer: bool = False,
 ) -> Watch:
-    """Watch a PyTorch or Keras model in a `with` block, and report a fault by its layer and step.
+    """Watch a model in a `with` block, and report a fault by its layer and step.
+
+    It takes a model of PyTorch, Keras or Flax NNX. For a pure step of JAX that is jitted, write
+    `step = tc.watch(step)`.
 
     An operation that fails on its tensors is always explained. A fault that raises nothing, such as
     probabilities given to a loss that wants logits, is a `ContractWarning`.
 
     Args:
-        model: The model. It needs no contract.
+        model: The model, or the jitted step. It needs no contract.
         optimizer: Its optimizer, or a list of them. A fault is then raised before the update.
         finite: Whether to look for NaNs and infinities in outputs and gradients.
         batch: Whether to look for a reshape that cuts samples into several rows.
@@ -50,8 +53,8 @@ def watch(
             the device. A clause then fails only after the body of its function has run.
 
     Returns:
-        A context manager. Its `findings` lists what was found, each with `check`, `layer` and
-        `step`.
+        A context manager, or for a step the function to call in its place. Its `findings` lists
+        what was found, each with `check`, `layer` and `step`.
 
     Example:
         >>> import torch
@@ -62,7 +65,11 @@ def watch(
         tensor_contracts.ContractError: Contract violated in 0 (Linear) at step 1...
     """
     options = options_of(ignore, strict, defer, finite=finite, batch=batch, devices=devices)
-    return Watch(model, optimizer, options)
+    steps = registry.steps_for(model)
+    if steps is None:
+        return Watch(model, optimizer, options)
+    kind = WatchedStep if steps.is_step(model) else Watch
+    return kind(model, optimizer, options.with_only(steps.CHECKS))
 
 
 class Watch:
@@ -86,6 +93,9 @@ class Watch:
     def _go_on_from(self, findings: list[WatchFinding], warned: set[Hashable]) -> None:
         """Share a callback's record, so that a place is told of once in all of its loops."""
         self.findings, self._warned = findings, warned
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("The watch of a model is for a with block. Call the model itself in there.")
 
     def __enter__(self) -> Watch:
         if self.probe is not None:
@@ -140,3 +150,41 @@ class Watch:
     def _let_go(self, opened: Dispatcher) -> None:
         del locators[opened.locate]
         opened.probe.detach()
+
+
+class WatchedStep(Watch):
+    """What `watch` returns for a compiled step. It is called like that, and has its attributes."""
+
+    def __init__(self, step: Any, optimizer: Any, options: Options) -> None:
+        if optimizer is not None:
+            raise TypeError("watch takes no optimizer with a step. Write step = tc.watch(step).")
+        super().__init__(step, None, options)
+        functools.update_wrapper(self, step, updated=())
+        make_probe = functools.partial(self._make_probe, step, [])
+        name = getattr(step, "__name__", type(step).__name__)
+        self._dispatcher = Dispatcher(make_probe, name, options, self.findings, self._warned)
+        self._probe = cast(StepProbe, self._dispatcher.probe)
+        self._call = self._probe.call
+        try:
+            self._probe.attach()
+        except Unchecked as why:
+            self._dispatcher.unchecked(f"anything: {why}")
+            self._call = lambda args, kwargs: step(*args, **kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._call(args, kwargs)
+        except ContractError:
+            frames.trim_traceback()
+            raise
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._probe.attribute(name)
+
+    def __enter__(self) -> Watch:
+        raise TypeError("A step is not watched in a with block. Write step = tc.watch(step).")

@@ -72,7 +72,7 @@ class Stateful(nnx.Module):
         return self.dropout(self.norm(self.linear(x))) * self.calls[...]
 
 
-@program
+@program(watchable=True)
 def nnx_module_trained_under_jit(run):
     @nnx.jit
     def step(model, optimizer, x):
@@ -83,7 +83,24 @@ def nnx_module_trained_under_jit(run):
 
     model = run.declare(Stateful(nnx.Rngs(0)), **ROWS, verify={"backend": "jax"})
     optimizer, traced = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), run.counter("traces")
-    call_twice(run, lambda x: step(model, optimizer, x))
+    with run.watched(model, optimizer):
+        call_twice(run, lambda x: step(model, optimizer, x))
+
+
+@program(watchable=True, faulty=True)
+def nnx_module_that_is_donated_and_meets_a_nan(run):
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: jnp.sqrt(model(x) * 0).sum())(model))
+
+    model = run.declare(Stateful(nnx.Rngs(0)), "float32[3 4]", verify={"backend": "jax"})
+    optimizer, kernel = (
+        nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param),
+        model.linear.kernel[...],
+    )
+    with run.watched(model, optimizer):
+        call_twice(run, lambda x: step(model, optimizer, x))
+    run.keep("donated", kernel.is_deleted())
 
 
 @program

@@ -78,9 +78,11 @@ def _sentence(found: NonFinite) -> str:
     in_samples = f", in {samples}" if found.samples else ""
     named = "" if found.what in (None, "input", "inputs") else f" {found.what}"
     after = "the loss" if found.seen_in == "output" else "the gradient that came back to it"
+    maker = "The step" if found.is_of_a_step else "This layer"
     sentence = {
-        "forward": f"This layer made the first {value} in its forward pass{by}.",
-        "backward": f"This layer made the first {value} in its backward pass{by}.",
+        "forward": f"{maker} made the first {value} in its forward pass{by}.",
+        "backward": f"{maker} made the first {value} in its backward pass{by}.",
+        "update": f"The gradients are sound, but their update made the first {value}{by}.",
         "input": f"The input{named} holds {value}{in_samples}.",
         "between": f"The input{named} of this layer already holds {value}.",
         "weight": f"{found.what or 'A tensor that this layer uses'} held {value} before the call.",
@@ -96,6 +98,10 @@ def _sentence(found: NonFinite) -> str:
 
 
 def _of_unknown_source(found: NonFinite) -> str:
+    if found.is_of_a_step:
+        holder = "output holds" if found.seen_in == "output" else "gradients or new weights hold"
+        searched = " No operation could be shown to have made it." if found.replayed else ""
+        return f"The {holder} {found.value}.{searched}"
     if found.seen_in == "output":
         sentence = f"The output holds {found.value}."
     else:
