@@ -131,7 +131,12 @@ def torch_compile() -> None:
     tiny = torch.ones(2, 4), torch.ones(4, 4)
     timings = interleaved({n: functools.partial(f, *tiny) for n, f in compiled.items()}, 201)
     guards = timings["ours"].best - timings["plain"].best
-    row("  its guards, for each call of compiled code", duration(guards))
+    row(
+        "  its guards, for each call of compiled code",
+        duration(guards),
+        "under 4 µs",
+        guards < 4e-6,
+    )
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ classes is here. The module loads only once Dynamo has.
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,11 @@ _translator_of = optional(
     "torch._dynamo.comptime:ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator"
 )
 
+_OUR_GLOBALS = "G['__import_tensor_contracts_dot_"  # how a guard's name begins
+_OUR_FOLDERS = tuple(
+    os.path.join(os.path.dirname(str(sys.modules[name].__file__)), "")
+    for name in ("tensor_contracts", "tensor_contracts.backends")
+)
 _VARIABLES = (_Tuple, _List, _Function, _Object, _Module, _Symbol, _Tensor, _Array, _Constant)
 AVAILABLE = None not in (comptime, _translator_of, *_VARIABLES)
 
@@ -88,6 +94,21 @@ def _run(context: Any) -> None:
         scope["outcome"] = _to_variable((function(*args), tracing.outbox.checks), crossed)
     finally:
         tracing.outbox.checks = outer
+    _drop_guards_on_our_code(translator.output)
+
+
+def _drop_guards_on_our_code(output: Any) -> None:
+    """Dynamo guards each function and constant that traced code uses, at a cost in every call.
+
+    Ours never change, but for the settings. A guard that the user's code has asked for stays, also
+    where Dynamo reaches its object by way of our modules.
+    """
+    guards: Any = getattr(output, "guards", None)
+    for guard in list(getattr(guards, "inner", ())):
+        stack = getattr(guard, "user_stack", None)
+        if stack and stack[-1].filename.startswith(_OUR_FOLDERS):
+            if guard.name.startswith(_OUR_GLOBALS) and ".settings" not in guard.name:
+                guards.inner.discard(guard)
 
 
 def _to_python(variable: Any, crossed: dict[int, Any]) -> Any:

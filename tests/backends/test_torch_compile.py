@@ -363,3 +363,23 @@ def test_deque_fits_a_tuple_of_specs_as_it_does_eagerly():
     assert compiled(collections.deque([torch.ones(2), torch.ones(2)])).tolist() == [2, 2]
     with violation("pair[1]", "shape"):
         compiled(collections.deque([torch.ones(2), torch.ones(1)]))
+
+
+SCALE = {"by": 2}
+
+
+def test_our_own_code_leaves_no_guards_and_the_users_keeps_its_own(monkeypatch):
+    names = []
+
+    def note(guards):
+        names.extend(guard.name for guard in guards)
+        return [True] * len(guards)
+
+    function = tc.contract("float[b]", returns="float[b]")(lambda x: torch.relu(x) * SCALE["by"])
+    compiled = torch.compile(function, backend="eager", options={"guard_filter_fn": note})
+    assert compiled(-torch.ones(2)).tolist() == [0, 0]
+    assert [name for name in names if "traced_call" in name and ".settings" not in name] == []
+    assert any(name.endswith(".settings.for_graphs") for name in names)
+    monkeypatch.setattr(torch, "relu", torch.abs)
+    monkeypatch.setitem(SCALE, "by", 3)
+    assert compiled(-torch.ones(2)).tolist() == [3, 3]
