@@ -146,6 +146,18 @@ def test_metrics_masks_and_skipped_steps_may_be_nan_or_infinite():
     assert np.isinf(tc.watch(jax.jit(lambda x: jnp.where(x > 0, x, -jnp.inf)))(X)).any()
 
 
+def test_mask_among_the_weights_may_stay_infinite_and_is_not_blamed():
+    def loss_of(weights, x):
+        return jnp.log((jax.nn.softmax(x @ weights[0] + weights[1]) * x[:, :3] ** 2).sum())
+
+    def step(weights, x):
+        return jax.tree.map(jnp.subtract, weights, jax.grad(loss_of)(weights, x))
+
+    weights = tc.watch(jax.jit(step))((W, np.array([0, 0, -np.inf], "float32")), X)
+    assert weights[1][2] == -np.inf
+    assert "backward pass, by log" in failure(jax.jit(step), weights, 0 * X)
+
+
 def test_step_that_loss_scaling_skips_may_return_its_gradient():
     @tc.watch
     @jax.jit

@@ -305,7 +305,7 @@ ON_ANOTHER_BACKEND = """
     model = Classifier(24)
     model(np.zeros((2, 2, 2, 3), "f"))
     if keras.backend.backend() == "jax":
-        with pytest.warns(tc.UncheckedWarning, match="finite and batch"), tc.watch(model):
+        with pytest.warns(tc.UncheckedWarning, match="batch: on Keras"), tc.watch(model):
             pass
         warnings.simplefilter("ignore", tc.UncheckedWarning)
     else:

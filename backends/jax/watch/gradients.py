@@ -26,7 +26,7 @@ class Gradients:
         self.from_gradients = graph.downstream(lambda one: one.origin.is_transposed)
         self.learned: set[Value] = set()  # of a forward pass, and a gradient may flow through them
         self.roots: list[Value] = []  # the sums that a loss is made of
-        self.updated: set[Value] = set()  # each is a weight plus something made from gradients
+        self.updated: dict[Value, Value] = {}  # the weight, by its sum with an update
         self.weights: set[Value] = set()
         self._arguments = set(graph.arguments)
         for operation in graph.operations:
@@ -45,7 +45,7 @@ class Gradients:
             for source in (one.before(CASTS) for one in operation.inputs):
                 if source in self._arguments and source.is_float and source.shape == result.shape:
                     self.weights.add(source)
-                    self.updated.add(result)
+                    self.updated[result] = source
 
     @functools.cached_property
     def residuals(self) -> set[Operation]:

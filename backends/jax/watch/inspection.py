@@ -41,19 +41,18 @@ class Inspection:
         self._nodes, self._masks = Nodes(gradients, self._describe), Masks(gradients)
         self._can_read = True
 
-    def run(self) -> None:
+    def run(self, only_lookups: bool) -> None:
         emit, gradients = self._listener.emit, self._gradients
         emit(events.Inspecting())
         for operation in gradients.graph.operations:
             self._can_read = operation.can_be_read
             if operation.origin.is_transposed or not operation.outputs:
                 continue
-            if operation.origin.loss in losses.KINDS:
-                self._tell_of_loss(operation)
-            else:
-                self._tell_of_operation(operation)
-                self._tell_of_lookups(operation)
-        if gradients.roots:
+            self._tell_of_lookups(operation)
+            if not only_lookups:
+                is_in_loss = operation.origin.loss in losses.KINDS
+                (self._tell_of_loss if is_in_loss else self._tell_of_operation)(operation)
+        if gradients.roots and not only_lookups:
             emit(events.Backward([self._nodes.of(root) for root in gradients.roots], ()))
         emit(events.Inspected())
 

@@ -38,7 +38,7 @@ def explained(
     seen = dataclasses.replace(seen, replayed=True)
     try:
         with np.errstate(all="ignore"):
-            blame = Search(plan.graph).blame_for(plan.jaxpr, arguments, plan.tested)
+            blame = Search(plan.graph).blame_for(plan, arguments)
     except Exception:  # the fault is certain, also where its search fails, as for want of memory
         return seen
     if blame is None:

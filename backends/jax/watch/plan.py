@@ -7,10 +7,11 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from tensor_contracts.backends.jax.watch import readings, results
 from tensor_contracts.backends.jax.watch.gradients import Gradients
-from tensor_contracts.backends.jax.watch.graph import Graph, Operation
+from tensor_contracts.backends.jax.watch.graph import CASTS, Graph, Operation
 from tensor_contracts.backends.jax.watch.inspection import Question
 from tensor_contracts.backends.jax.watch.readings import ClauseReading, Reading
 from tensor_contracts.backends.jax.watch.rewriting import Rewriter
@@ -22,6 +23,7 @@ class Wishes(NamedTuple):
     checks: frozenset[str]
     tests_finite: bool
     defers: bool
+    only_result: str = ""  # the end of the path to the one result that must be finite, if any
 
     @property
     def keeps_arguments(self) -> bool:
@@ -36,9 +38,14 @@ class Plan:
         self.jaxpr, self.graph = jaxpr, Graph(jaxpr)
         self.gradients = Gradients(self.graph)
         self.tested = results.to_test(self.graph, self.gradients) if wishes.tests_finite else []
+        if wishes.only_result:
+            paths = jaxpr.jaxpr.debug_info.result_paths
+            self.tested = [i for i in self.tested if paths[i].endswith(wishes.only_result)]
+        self.old_weights = self._old_weights()
         self.successors = self._successors(donated) if wishes.keeps_arguments else []
         self.questions: dict[Reading, Question] = {}
         self._rewriter = Rewriter()
+        self._flags: Any = None  # the position in the vector of each row's first word
         for clause in self._clauses() if wishes.defers else ():
             self._rewriter.read_instead_of(clause, ClauseReading(clause))
 
@@ -50,6 +57,13 @@ class Plan:
         """Any other keeps its callback, and so is still checked."""
         checks = [one for one in self.graph.operations if one.name == "contract"]
         return [one for one in checks if one.can_be_read and one.params["pending"] is not None]
+
+    def _old_weights(self) -> dict[int, int]:
+        """For each tested result that is an updated weight, the position of its argument."""
+        positions = {value: position for position, value in enumerate(self.graph.arguments)}
+        new = {i: self.graph.results[i].before(CASTS) for i in self.tested}
+        updated = self.gradients.updated
+        return {i: positions[updated[value]] for i, value in new.items() if value in updated}
 
     def _successors(self, donated: Container[int]) -> list[tuple[int, int]]:
         """Each donated argument whose memory JAX would use for a result, with that result."""
@@ -75,9 +89,15 @@ class Plan:
         outputs, rows = self._rewriter.trace(self.jaxpr, arguments)
         if not (self.tested or rows):
             return outputs, None
-        tested = [outputs[position] for position in self.tested]
+        sizes = [reading.size for reading in self._rewriter.readings]
+        self._flags = np.cumsum([0, 1, *sizes])[:-1]
+        old = {i: arguments[position] for i, position in self.old_weights.items()}
+        tested = [(outputs[i], old.get(i)) for i in self.tested]
         first = readings.any_is_not_finite(tested) if tested else jnp.zeros(1, jnp.uint32)
         return outputs, jnp.concatenate([first, *(rows[position] for position in sorted(rows))])
+
+    def has_news(self, vector: Any) -> bool:
+        return bool(vector[self._flags].any())
 
     def flagged(self, vector: Any, is_wanted: Callable[[Reading], bool]) -> Iterator[Any]:
         """Each wanted reading that has something to tell, with its numbers."""

@@ -45,6 +45,7 @@ class StepProbe:
     """A jaxpr does not tell its layers, so a finding names the model or the step, and a line."""
 
     layers: tuple[()] = ()
+    only_lookups = False  # the checks are told of nothing else
 
     def __init__(self, name: str, listener: Listener) -> None:
         self.listener, self.values = listener, _Values()
@@ -73,6 +74,9 @@ class StepProbe:
             return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
         except (TypeError, ValueError):
             return {"args": args, **kwargs}
+
+    def wishes(self) -> Wishes:
+        return Wishes(self.listener.checks, self.listener.finite.is_on, self.listener.defers)
 
     def counts(self, plan: Plan) -> bool:
         """Whether a call of that plan is a step."""
@@ -119,9 +123,7 @@ class StepProbe:
             raise Unchecked("it is called under jit, scan, vmap or grad. Watch the outermost step")
         if _config.jax_disable_jit:
             raise Unchecked("jit is disabled")
-        listener = self.listener
-        tests_finite = listener.finite.is_on
-        return twins.twin_of(jitted, Wishes(listener.checks, tests_finite, listener.defers))
+        return twins.twin_of(jitted, self.wishes())
 
     def _inspect_in_trace(self, plan: Plan) -> None:
         """Learn what the checks ask. What they find is told once the trace is over."""
@@ -132,7 +134,7 @@ class StepProbe:
     def _inspect(self, plan: Plan) -> dict[Question, list[Then]]:
         inspection = Inspection(plan.gradients, self.listener, self._model, self.current_step())
         self.values.inspection = inspection
-        inspection.run()
+        inspection.run(self.only_lookups)
         self._asked[plan] = inspection.asked
         return inspection.asked
 
@@ -144,7 +146,10 @@ class StepProbe:
             asked = self._inspect(plan)
         if vector is None:
             return
-        words, step = np.asarray(vector), self.current_step()  # the step's one read
+        words = np.asarray(vector)  # the step's one read
+        if not plan.has_news(words):
+            return
+        step = self.current_step()
 
         def is_wanted(reading: Reading) -> bool:
             question = plan.questions.get(reading)

@@ -98,15 +98,21 @@ class ClauseReading(Reading):
         return jax.lax.cond(arrays[0], self.empty_row, digest_row)
 
 
-def any_is_not_finite(arrays: Sequence[Any]) -> Any:
-    """A row of one word. Small arrays of one type share a reduction, which saves kernels."""
+def any_is_not_finite(arrays: Sequence[tuple[Any, Any]]) -> Any:
+    """A row of one word. Each array comes with what it was before the step, or with `None`.
+
+    Small arrays of one type share a reduction, which saves kernels.
+    """
     groups = collections.defaultdict(list)
-    for position, array in enumerate(arrays):
+    for position, (array, before) in enumerate(arrays):
         alike = (position // _MOST_IN_A_GROUP, jax.typeof(array))
-        groups[alike if array.size <= _SMALL else position].append(_is_finite(array))
+        groups[alike if array.size <= _SMALL else position].append(_is_sound(array, before))
     sound = [functools.reduce(jnp.logical_and, masks).all() for masks in groups.values()]
     return (~jnp.stack(sound).all()).astype(jnp.uint32)[None]
 
 
-def _is_finite(array: Any) -> Any:
-    return jnp.isfinite(array.astype(jnp.float32) if array.dtype.itemsize < 2 else array)
+def _is_sound(array: Any, before: Any) -> Any:
+    """A mask of -inf that is kept among the weights, as Equinox has it, may stay what it is."""
+    is_finite = jnp.isfinite(array.astype(jnp.float32) if array.dtype.itemsize < 2 else array)
+    is_comparable = before is not None and jax.typeof(before) == jax.typeof(array)
+    return is_finite | (array == before) if is_comparable else is_finite

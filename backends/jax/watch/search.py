@@ -18,6 +18,7 @@ from jax.extend.core import Literal
 
 from tensor_contracts.backends.jax.watch import causes, equations
 from tensor_contracts.backends.jax.watch.graph import ENTER, Graph, Operation, Scope
+from tensor_contracts.backends.jax.watch.plan import Plan
 from tensor_contracts.backends.protocols.watch import Cause, Overflow
 
 _ELEMENTWISE = ("add", "add_any", "sub", "mul", "div", "max", "min", "pow", "select_n")
@@ -102,12 +103,16 @@ class Search:
         self._count = 0
         self._recorded: dict[Scope, list[Any]] = {}  # of one shard, by the way to an equation
 
-    def blame_for(
-        self, jaxpr: Any, arguments: Sequence[Any], tested: Sequence[int]
-    ) -> Blame | None:
-        """What made the first bad element that reaches one of the results at `tested`."""
-        results = self._run(jaxpr, [_given(one, i) for i, one in enumerate(arguments)], ())
-        return _first([results[position].blame for position in tested])
+    def blame_for(self, plan: Plan, arguments: Sequence[Any]) -> Blame | None:
+        """What made the first bad element that reaches one of the tested results."""
+        results = self._run(plan.jaxpr, [_given(one, i) for i, one in enumerate(arguments)], ())
+
+        def is_as_before(position: int) -> bool:
+            new, old = np.asarray(results[position].array), arguments[plan.old_weights[position]]
+            return bool((np.isfinite(on_host(new)) | (new == np.asarray(old))).all())
+
+        changed = [i for i in plan.tested if i not in plan.old_weights or not is_as_before(i)]
+        return _first([results[position].blame for position in changed])
 
     def _run(self, closed: Any, arguments: Sequence[_Held], scope: Scope) -> list[_Held]:
         jaxpr, constants = equations.opened(closed)

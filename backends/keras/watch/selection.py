@@ -33,4 +33,8 @@ def probe_for(model: Any, optimizers: Sequence[Any], listener: Listener) -> Kera
         from tensor_contracts.backends.keras.watch.on_torch import TorchBackedProbe
 
         return TorchBackedProbe(model, optimizers, listener)
+    if backend == "jax":
+        from tensor_contracts.backends.keras.watch.on_jax import JaxBackedProbe
+
+        return JaxBackedProbe(model, optimizers, listener)
     return FailuresOnlyProbe(model, optimizers, listener)
