@@ -206,7 +206,9 @@ class Search:
             return None
         elements = on_host(result)
         bad = np.isnan(elements) if value == "NaN" else np.isinf(elements)
-        earlier = _first([one.blame for one in _passing_on(operation, operands, bad)])
+        passing = [one for one in _passing_on(operation, operands, bad) if one.blame]
+        alike = [one for one in passing if bad_value(one.array) == value]
+        earlier = _first([one.blame for one in alike or passing])
         if earlier is not None and not (earlier.is_of_a_mask and value == "NaN"):
             maker = earlier.operation
             is_one_call = maker is not None and maker.origin.call == operation.origin.call
