@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import timeit
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -66,10 +65,7 @@ class Steps(timeit.Timer):
     def timeit(self, number: int = 1) -> float:
         with self.context():
             self.prepare()
-            start = time.perf_counter()
-            for _ in range(number):
-                self.run.step()
-            return time.perf_counter() - start
+            return timeit.Timer(self.run.step).timeit(number)
 
 
 class Reads(torch.overrides.TorchFunctionMode):

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 
 import pytest
 import torch
@@ -117,6 +118,16 @@ def test_of_a_tensor_that_was_changed_afterwards_the_extremes_are_left():
         tc.check(x := torch.tensor([0.5, 7.5, 0.0]), "float[n] in [0, 1]", name="share").zero_()
     assert "share breaks 'in [0, 1]': it has 7.5 (some of 3 elements" in str(caught.value)
     assert "test_watch_deferred.py" in str(caught.value) and not x.any()
+
+
+def test_a_large_activation_is_not_kept_and_is_tested_again_after_a_change():
+    with pytest.raises(tc.ContractError) as caught, tc.watch(made()[0], defer=True):
+        x = torch.ones(200, 200, requires_grad=True) * 2
+        tc.check(x, "float[n n] finite")
+        tc.check(x.div_(0), "float[n n] finite")
+        storage, x = weakref.ref(x.untyped_storage()), None
+        assert storage() is None
+    assert "it has inf (some of 40,000 elements)" in str(caught.value)
 
 
 def test_a_tensor_that_is_spoiled_only_after_its_check_passes():

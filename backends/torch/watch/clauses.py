@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,8 +19,9 @@ from tensor_contracts.backends.torch.watch.layers import Layers, inside_model
 from tensor_contracts.backends.value_tests import RULES, ValueTest
 
 _MAX_WAITING = 4096  # clauses. With more, as in a long validation, they are read early.
-_SMALL = 1 << 14  # bytes of a tensor that is always kept for the report, such as labels
-_MAX_BYTES_KEPT = 64 << 20  # of the others
+_SMALL = 1 << 15  # bytes of a tensor that is always kept for the report
+_MAX_BYTES_KEPT = 64 << 20  # of larger data. To keep activations would slow the step.
+_NO_TENSOR: tuple[Callable[[], Any], int | None, ValueTest | None] = (lambda: None, None, None)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -55,7 +57,7 @@ class Clauses:
         self._layers, self._is_taking, self._current_step = layers, is_taking, current_step
         self.waiting: list[_Eager | _Compiled] = []
         self._bytes_kept = 0
-        self._last: tuple[Any, ...] = ()  # what tells the last activation and its test
+        self._last = _NO_TENSOR  # the last activation, its version and its test
 
     def is_taking(self) -> bool:
         return self._is_taking()
@@ -67,17 +69,18 @@ class Clauses:
     def take(
         self, tensor: Any, test: ValueTest, bounds: tuple[Any, ...], origin: deferral.Origin
     ) -> bool:
+        # One layer's result is the next one's argument.
+        last, last_version, last_test = self._last
+        if last() is tensor and last_test == test and last_version == private.version_of(tensor):
+            return True
         if not _can_wait(tensor):
             return False
-        x, version = tensor.detach(), private.version_of(tensor)
-        # One layer's result is the next one's argument. While it is kept, its address is its own.
-        identity = x.data_ptr(), x.shape, x.stride(), x.dtype, version, test
-        if identity == self._last:
-            return True
-        size = x.nbytes
-        is_kept = size <= _SMALL or self._bytes_kept + size <= _MAX_BYTES_KEPT
-        self._bytes_kept += size if is_kept else 0
-        self._last = identity if is_kept and tensor.grad_fn is not None else ()
+        x, version, size = tensor.detach(), private.version_of(tensor), tensor.nbytes
+        if is_activation := tensor.grad_fn is not None:
+            self._last = weakref.ref(tensor), version, test
+        has_room = not is_activation and self._bytes_kept + size <= _MAX_BYTES_KEPT
+        if is_kept := size <= _SMALL or has_room:
+            self._bytes_kept += size
         by_extremes = x.dtype in _FLOATS and RULES[test.word].extremes_decide(test.numbers)
         scalars = x.aminmax() if by_extremes else (elements.flag(x, test),)
         kept, layer, step = x if is_kept else None, self._running_layer(), self._current_step()
@@ -108,7 +111,7 @@ class Clauses:
 
     def hand_over(self) -> list[_Eager | _Compiled]:
         """All that wait, whose scalars the caller is to read and give to `judge`."""
-        waiting, self.waiting, self._bytes_kept, self._last = self.waiting, [], 0, ()
+        waiting, self.waiting, self._bytes_kept, self._last = self.waiting, [], 0, _NO_TENSOR
         return waiting
 
     def judge(self, clauses: Sequence[_Eager | _Compiled], numbers: Sequence[float]) -> None:
