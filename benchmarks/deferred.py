@@ -60,29 +60,27 @@ def classifier(has_contracts: bool) -> Any:
 
 
 class Epochs(timeit.Timer):
-    """Times the later epochs of a `fit`, so not its tracing and compiling."""
+    """Times the steps of an epoch of `fit`, so not its setting up."""
 
-    def __init__(self, is_watched: bool) -> None:
-        self.model, self.is_watched = classifier(is_watched), is_watched
-        self.rows = np.random.default_rng(0).random((256 * 20, 512), np.float32)
+    def __init__(self, model: Any) -> None:
+        self.model, self.rows = model, np.random.default_rng(0).random((256 * 6, 512), np.float32)
 
     def timeit(self, number: int = 1) -> float:
-        from tensor_contracts.integrations.keras import Watch
-
         ends: list[float] = []
         clock = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: ends.append(time.perf_counter())
+            on_train_batch_begin=lambda *_, **__: ends.append(time.perf_counter())
         )
-        callbacks = [clock, Watch()] if self.is_watched else [clock]
         labels = np.arange(len(self.rows)) % 10
-        self.model.fit(self.rows, labels, 256, 2 + number, verbose=0, callbacks=callbacks)
-        return (ends[-1] - ends[1]) / 20
+        self.model.fit(self.rows, labels, 256, verbose=0, callbacks=[clock])
+        return (ends[-1] - ends[1]) / (len(ends) - 2) * number
 
 
 def fit_under_xla() -> None:
-    plain = Epochs(False)
-    timings = interleaved({"plain": plain, "ours": Epochs(True), "again": plain}, 9, 0.05)
-    more_row("Keras fit under XLA, contracts and Watch", timings, "ours")
+    """One watch stays open, since each new one would compile the step again."""
+    plain, ours = Epochs(classifier(False)), Epochs(classifier(True))
+    with tc.watch(ours.model):
+        timings = interleaved({"plain": plain, "ours": ours, "again": plain}, 21)
+    more_row("Keras fit under XLA, contracts and watch", timings, "ours")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from tensor_contracts.backends.digest import Pending
 from tensor_contracts.backends.jax import digests, failing_together
-from tensor_contracts.backends.private_names import required
+from tensor_contracts.backends.private_names import optional, required
 
 
 def assert_sizes(truth: Any, message: str, sizes: list[Any]) -> None:
@@ -71,6 +71,9 @@ def _effect() -> Any:
     own = type("ContractEffect", (known,), {"__class__": property(lambda self: known)})
     required("jax._src.effects:remat_allowed_effects").add_type(own)
     required("jax._src.effects:custom_derivatives_allowed_effects").add_type(own)
+    # Or else a gradient would drop the checks in a scan, as it takes the loop's body apart.
+    if (kept := optional("jax._src.effects:partial_eval_kept_effects")) is not None:
+        kept.add_type(own)
     return own()
 
 

@@ -186,8 +186,13 @@ class _Builder:
         """Have XLA leave the check's failure in a watch's ledger."""
         truth, measured = self._truth(check.condition), self._measured.get(id(check.condition))
         bounds = tuple(map(self.shown, check.open_bounds))
-        digest = measured and digests.digest_of(measured)._replace(bounds=bounds)
-        ledger.note(check.prepare(), truth, digest)
+        digest = None
+        if measured is not None:
+            is_free = ledger.branches_are_free
+            digest = (
+                digests.digest_unless(truth, measured) if is_free else digests.digest_of(measured)
+            )
+        ledger.note(check.prepare(), truth, digest and digest._replace(bounds=bounds))
 
     def shown(self, size: Unknown) -> Any:
         if size.op == "axes":

@@ -17,9 +17,8 @@ import tensorflow as tf
 from tensor_contracts.backends.digest import Digest, Pending
 from tensor_contracts.backends.tensorflow import private
 
-# A row has the number of the check, which is negative if it only warns; whether the next update is
-# to be held back; the step; and the digest.
-_CHECK, _HOLDS_BACK, _STEP, _DIGEST = range(4)
+# A row has the number of the check, which is negative if it only warns; the step; and the digest.
+_CHECK, _STEP, _DIGEST = range(3)
 _WIDTH = 48
 _MAX_CHECKS = 1 << 14  # of one watch
 _UNREAD = "Contract violated inside XLA. Trace this function under tc.watch to learn where."
@@ -72,6 +71,11 @@ class ClauseLedger:
         self.is_wanted, self._step = bool, int
 
     @property
+    def branches_are_free(self) -> bool:
+        """False on a GPU, where XLA has the host wait for the condition of each branch."""
+        return "CPU" in self.row.device
+
+    @property
     def has_room(self) -> bool:
         return len(self._checks) < _MAX_CHECKS
 
@@ -84,23 +88,18 @@ class ClauseLedger:
         is_news = ~truth & tf.equal(before[_CHECK], 0.0)
         if not pending.fatal:
             is_news &= ~self.warned.read_value()[number]
-        head = [number if pending.fatal else -number, pending.fatal, self._step()]
+        head = [number if pending.fatal else -number, self._step()]
         row = tf.concat([tf.reshape(tf.cast(x, tf.float64), [-1]) for x in (*head, *parts)], 0)
         self.row.assign(tf.where(is_news, tf.pad(row, [[0, _WIDTH - row.shape[0]]]), before))
 
-    def allows_the_update(self) -> Any:
-        """In a graph, whether no clause has failed since the last update. `None` if none can."""
-        if not self._can_raise:
-            return None
-        before = self.row.read_value()
-        self.row.assign(before * (np.arange(_WIDTH) != _HOLDS_BACK))
-        return tf.equal(before[_HOLDS_BACK], 0.0)
+    def is_sound(self) -> Any:
+        """In a graph, whether no failure waits to be raised. `None` if there can be none."""
+        return self.row.read_value()[_CHECK] <= 0 if self._can_raise else None
 
     def around_call(self, run: Callable[[], Any]) -> Any:
         if not tf.executing_eagerly():
             result = run()
-            if self._can_raise:  # for a caller that was traced outside any watch
-                is_sound = self.row.read_value()[_CHECK] <= 0
+            if (is_sound := self.is_sound()) is not None:  # the caller may not read the ledger
                 note_assert(tf.raw_ops.Assert(condition=is_sound, data=[_UNREAD]))
             return result
         try:

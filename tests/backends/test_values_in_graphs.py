@@ -103,3 +103,30 @@ def test_a_stock_keras_loss_is_named_by_its_own_class(on):
     text = message_of(loss, np.array([3]), np.ones((1, 3), "f"))
     assert f"Contract violated in {type(loss).__name__}.call" in text
     assert "LossFunctionWrapper" not in text
+
+
+def scanned(function, rows):
+    return jax.lax.scan(lambda total, row: (total + function(row), None), 0.0, rows)[0]
+
+
+LOOPS = {
+    "scan": scanned,
+    "remat": lambda function, rows: scanned(jax.checkpoint(function), rows),
+    "map": lambda function, rows: jax.lax.map(function, rows).sum(),
+    "fori": lambda f, rows: jax.lax.fori_loop(0, 2, lambda i, total: total + f(rows[i]), 0.0),
+    "jit in a scan": lambda function, rows: scanned(jax.jit(function), rows),
+    "cond in a scan": lambda f, rows: scanned(
+        lambda x: jax.lax.cond(x[0] > 0, f, jnp.sum, x), rows
+    ),
+    "scan in a scan": lambda function, rows: scanned(lambda x: scanned(function, x[None]), rows),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_jax_keeps_a_clause_in_a_loop_that_is_differentiated(loop):
+    def loss(weights, rows):
+        return LOOPS[loop](lambda row: (checked("float[3] in [0, 1]")(row) * weights).sum(), rows)
+
+    gradient = jax.jit(jax.grad(loss))
+    assert gradient(jnp.ones(3), GRID.clip(0, 1)).tolist() == [1.5, 1.25, 0]
+    assert "It has 7.5 at [1]" in message_of(gradient, jnp.ones(3), GRID)

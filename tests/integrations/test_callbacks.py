@@ -337,3 +337,23 @@ def test_trainer_loops_that_do_not_train_are_watched_from_the_first_batch(hf_tra
     with violation("first", "value", ["NaN", "at step 1"]):
         run(samples(spoiled=0))
     assert model(torch.full((1, 4), torch.nan))["logits"].isnan().all()
+
+
+def test_lightning_gives_a_deferred_clause_for_the_error_that_its_body_ran_into():
+    loss = tc.contract(input="float[b c]", target="int[b] in [0, c)")(nn.functional.cross_entropy)
+
+    class CountedFromOne(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 3)
+
+        def training_step(self, x, _):
+            return loss(self.layer(x), torch.full((len(x),), 3))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_steps=1, callbacks=[Watch(defer=True)], **quiet)
+    with pytest.raises(tc.ContractError, match="target breaks"):
+        trainer.fit(CountedFromOne(), loader())

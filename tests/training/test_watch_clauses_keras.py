@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tensor_contracts as tc
+from tensor_contracts.backends.tensorflow.watch_clauses import ClauseLedger
 from tensor_contracts.integrations.keras import Watch
 
 ROWS = np.random.default_rng(0).random((12, 4), np.float32)
@@ -65,6 +66,15 @@ def test_a_layer_is_named_with_a_hint_and_its_real_batch(xla):
     text = str(failure_of(fit, classifier(layer, jit_compile=xla), ROWS[:10] * 255, LABELS[:10]))
     assert "This was in stem (Dense), at step 1." in text and "divide by 255" in text
     assert "float32[4 4]" in text and "b = 4" in text
+
+
+def test_a_device_that_takes_no_branch_gives_the_same_report(monkeypatch):
+    def report():
+        return str(failure_of(fit, classifier(jit_compile=True), ROWS, FROM_ONE_IN_STEP_3))
+
+    with_branches = report()
+    monkeypatch.setattr(ClauseLedger, "branches_are_free", False)
+    assert report() == with_branches
 
 
 def test_evaluate_and_predict_are_checked_under_xla():
@@ -126,6 +136,13 @@ def test_a_step_of_the_users_own_raises_at_its_call_and_can_go_on(xla):
         assert all(map(np.array_equal, before, trainer.model.get_weights()))
         trainer.step(ROWS[:4], GOOD)
     assert int(trainer.optimizer.iterations) == 2
+
+
+def test_the_update_waits_also_inside_the_watch_of_a_second_network():
+    trainer = Trainer(xla=True)
+    with tc.watch(trainer.model, trainer.optimizer, finite=False), tc.watch(classifier()):
+        assert "weights breaks" in str(failure_of(trainer.step, ROWS[:4], BAD))
+    assert same_weights(trainer.model, classifier())
 
 
 def test_a_function_that_xla_compiled_in_a_watch_is_checked_after_it_and_saves(tmp_path):

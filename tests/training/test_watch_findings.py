@@ -253,3 +253,10 @@ def test_noisy_targets_for_a_discriminator_draw_nothing():
     with tc.watch(model, optimizer) as watch:
         train(model, optimizer, loss_of=loss_of)
     assert not watch.findings
+
+
+def test_a_column_that_is_looked_up_in_a_weight_is_no_row_of_biases():
+    model = nn.Embedding(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.warns(tc.ContractWarning, match="broadcast"), tc.watch(model, optimizer):
+        train(model, optimizer, loss_of=lambda _, x, y: ((model.weight[y] - x[:, 0]) ** 2).mean())

@@ -149,8 +149,8 @@ class TensorFlowProbe(KerasProbe):
         return self.is_on() and not (tf.distribute.has_strategy() or self._steps.exporting())
 
     def _read_clauses(self) -> None:
-        if self._ledger is not None:
-            self._ledger.read()
+        if (ledger := watch_clauses.ledger_in_use()) is not None:
+            ledger.read()
 
     def _step_in_graph(self) -> Any:
         optimizer = self.counting_optimizer()
@@ -387,8 +387,8 @@ class TensorFlowProbe(KerasProbe):
         if asserts := watch_clauses.asserts_in(graph):
             passed = tf.group(asserts)
             grads = [_behind(passed, one) for one in grads]
-        ledger = self._ledger if self._takes_clauses() else None
-        allowed = ledger.allows_the_update() if ledger and _is_for_xla() else None
+        ledger = watch_clauses.ledger_in_use()  # which may be that of another open watch
+        allowed = ledger.is_sound() if ledger and _is_for_xla() else None
         return self._update_if_finite(update, optimizer, variables, grads, calls, allowed)
 
     def _update_if_finite(

@@ -7,6 +7,7 @@ import traceback
 from torch import nn
 
 from tensor_contracts.backends import fault_signs, user_frames
+from tensor_contracts.backends.device_errors import is_device_error
 from tensor_contracts.backends.protocols.watch import Failure
 from tensor_contracts.backends.torch.watch.attempts import attempt_in
 from tensor_contracts.backends.torch.watch.probe import TorchProbe
@@ -20,6 +21,11 @@ def is_redirected(module: nn.Module) -> bool:
 def explain(error: Exception, probe: TorchProbe) -> None:
     """Report an operation that failed in such a method, between the calls of the layers."""
     frames, layers = list(traceback.walk_tb(error.__traceback__))[::-1], probe.layers
+    if not is_device_error(error):
+        try:
+            probe.values.read_clauses()
+        except AssertionError as found:
+            raise found from error
     if not probe.listener.active or not fault_signs.is_about_tensors(error):
         return
     if any(frame.f_code is TorchProbe._call.__code__ for frame, _ in frames):

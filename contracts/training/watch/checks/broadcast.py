@@ -13,7 +13,7 @@ from tensor_contracts.backends.protocols.flow import Node, Shape, Site
 from tensor_contracts.backends.protocols.watch import Backward, Loss
 from tensor_contracts.training.watch.check import Check, register
 from tensor_contracts.training.watch.hints import sizes
-from tensor_contracts.training.watch.history import origin, reached
+from tensor_contracts.training.watch.history import SAME_ELEMENTS, origin, reached
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "where")
 _BENDS = ("abs", "log", "exp", "clip", "sigmoid", "log sigmoid", "activation", "root")
@@ -40,7 +40,10 @@ class _Later(NamedTuple):
 def _are_meant(pair: tuple[Node, Node], later: _Later) -> bool:
     short, long = sorted(pair, key=lambda node: len(node.shape))
     sources = origin(short), origin(long)
-    if sources[0] is sources[1] or any(one.kind == "weight" for one in sources):
+    # Rows that are looked up in a weight are samples, if their error from a target is squared.
+    is_an_error = later.squared_after == 0 and short.is_learned != long.is_learned
+    whole = [origin(one, SAME_ELEMENTS - {"select"}) for one in pair] if is_an_error else sources
+    if sources[0] is sources[1] or any(one.kind == "weight" for one in whole):
         return True
     was_given_the_axis = origin(long, ("copy", "detach")).kind == "new axis"
     if short.is_learned and long.is_learned:
