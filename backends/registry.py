@@ -396,5 +396,5 @@ def probe_for(model: Any) -> Callable[..., Probe]:
     given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
     advice = " Put several in an nn.ModuleDict." if isinstance(model, (list, tuple, dict)) else ""
     if "jax" in sys.modules and not advice:
-        advice = " Of JAX it takes a Flax NNX model, or a step whose outermost part is jax.jit."
+        advice = " Of JAX it takes a Flax NNX model, or a step under jax.jit, with nothing above."
     raise TypeError(f"watch takes a torch.nn.Module or a Keras model, not {given}.{advice}")

@@ -256,7 +256,11 @@ def test_noisy_targets_for_a_discriminator_draw_nothing():
 
 
 def test_a_column_that_is_looked_up_in_a_weight_is_no_row_of_biases():
-    model = nn.Embedding(3, 1)
+    class Means(nn.Embedding):
+        def forward(self, ids):
+            return self.weight[ids]
+
+    model = Means(3, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with pytest.warns(tc.ContractWarning, match="broadcast"), tc.watch(model, optimizer):
-        train(model, optimizer, loss_of=lambda _, x, y: ((model.weight[y] - x[:, 0]) ** 2).mean())
+        train(model, optimizer, loss_of=lambda _, x, y: ((model(y) - x[:, 0]) ** 2).mean())
