@@ -54,19 +54,19 @@ def is_paused(tape: Any) -> bool:
     return getattr(tape, "_tape", None) is not None and not getattr(tape, "_recording", True)
 
 
-def adopt(function: Any, variable: Any) -> None:
-    """Have a traced `function` that uses `variable` bring it along into a SavedModel."""
+def adopt(function: Any, child: Any) -> None:
+    """Have a traced `function` own `child` when it is saved."""
     children = getattr(type(function), "_trackable_children", None)
-    if children is None or not any(one is variable.handle for one in function.captured_inputs):
+    if children is None:
         return
-    reference, adopted = weakref.ref(function), vars(function).setdefault("_watch_variables", [])
-    adopted.append(variable)
+    reference, adopted = weakref.ref(function), vars(function).setdefault("_watch_children", [])
+    adopted.append(child)
 
-    def with_the_variables(*args: Any, **kwargs: Any) -> Any:
+    def with_the_adopted(*args: Any, **kwargs: Any) -> Any:
         ours = {f"watch_{position}": one for position, one in enumerate(adopted)}
         return {**children(reference(), *args, **kwargs), **ours}
 
-    function._trackable_children = with_the_variables
+    function._trackable_children = with_the_adopted
 
 
 def around_calls(function: Any, around: Callable[[Callable[[], Any]], Any]) -> None:

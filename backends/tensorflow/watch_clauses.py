@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensor_contracts.backends.digest import Digest, Pending
-from tensor_contracts.backends.tensorflow import private
+from tensor_contracts.backends.tensorflow import private, saved_ledgers
 
 # A row has the number of the check, which is negative if it only warns; the step; and the digest.
 _CHECK, _STEP, _DIGEST = range(3)
@@ -49,7 +49,7 @@ def read_after_each_call(function: Any) -> None:
     for ledger in (one for one in _alive if id(one.row.handle) in captured):
         private.around_calls(function, ledger.around_call)
         for variable in (ledger.row, ledger.warned):
-            private.adopt(function, variable)
+            saved_ledgers.let_be_saved(function, variable)
 
 
 class ClauseLedger:

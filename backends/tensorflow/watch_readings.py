@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensor_contracts.backends.protocols.flow import WHOLE_WITHIN, Allowed, Summary
-from tensor_contracts.backends.tensorflow import private
+from tensor_contracts.backends.tensorflow import saved_ledgers
 
 _ROWS = 256
 _COLUMNS = 1 + len(Summary._fields)  # the step, which is 0 in an empty row, and the summary
@@ -160,7 +160,7 @@ class Readings:
         """A SavedModel refuses a function with a variable that none of the saved objects owns."""
         if self._rows and function not in self._owners:
             self._owners.add(function)
-            private.adopt(function, self._ledger)
+            saved_ledgers.let_be_saved(function, self._ledger)
 
     def remember(self, weights: Sequence[Any]) -> object:
         return [(weight, _sample(weight)) for weight in weights]
