@@ -71,12 +71,11 @@ def test_a_contract_names_the_instance_and_the_step():
             fit(model, TOO_LARGE, LABELS)
 
 
-def test_a_contract_in_a_running_graph_names_the_instance_and_notes_the_step():
+def test_a_contract_in_a_running_graph_names_the_instance_and_the_step():
     model = Block(eager=False)
-    with pytest.raises(tf.errors.InvalidArgumentError) as watched, tc.watch(model):
+    with pytest.raises(tc.ContractError) as watched, tc.watch(model):
         fit(model, TOO_LARGE, LABELS)
-    assert "This was in attn (Attention)." in str(watched.value)
-    assert watched.value.__notes__ == ["This was at step 2."]
+    assert "This was in attn (Attention), at step 2." in str(watched.value)
     with pytest.raises(tf.errors.InvalidArgumentError, match="Contract violated") as unwatched:
         fit(model, TOO_LARGE, LABELS)
     assert "This was" not in str(unwatched.value)

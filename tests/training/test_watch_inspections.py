@@ -2,6 +2,7 @@
 
 import contextlib
 import cProfile
+import gc
 import sys
 import threading
 
@@ -165,3 +166,25 @@ def test_code_between_the_calls_cannot_tell_that_it_is_observed():
         x, y = x + 1, y + 1
         torch.utils.swap_tensors(x, y)
     assert x.tolist() == [2, 2]
+
+
+def test_finalizers_that_run_at_any_moment_do_not_break_an_inspection():
+    class Garbage:
+        def __init__(self):
+            self.itself = self
+
+        def __del__(self):
+            if is_on:
+                Garbage()
+
+    model, is_on, thresholds = nn.Linear(4, 3), True, gc.get_threshold()
+    Garbage()
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        for _ in range(5):
+            with pytest.warns(tc.ContractWarning, match="wants logits"), tc.watch(model):
+                scores = model(torch.ones(2, 4)).softmax(1)
+                nn.functional.cross_entropy(scores, torch.arange(2))
+    finally:
+        is_on = False
+        gc.set_threshold(*thresholds)

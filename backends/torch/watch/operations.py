@@ -79,6 +79,8 @@ class Tap(TorchFunctionMode):
         self._hidden_at: int | None = None
         self._is_hook_suspended = False
         self._idle_events = 0
+        # Python 3.11 goes on using a hook that a finalizer removes, so it must outlive that.
+        self._hook = self._on_profile_event
 
     def __torch_function__(
         self,
@@ -107,17 +109,17 @@ class Tap(TorchFunctionMode):
         finally:
             self._is_busy = False
             if self._is_hook_suspended and sys.getprofile() is None:
-                sys.setprofile(self._on_profile_event)
+                sys.setprofile(self._hook)
             self._is_hook_suspended = False
 
     def open(self) -> None:
         """Go beneath the user's modes, so that each of those still pops itself when it ends."""
         modes = internals.names().function_modes()
         self._join_stack(1 if modes and internals.is_default_device(modes[0]) else 0)
-        sys.setprofile(self._on_profile_event)
+        sys.setprofile(self._hook)
 
     def is_hooked(self) -> bool:
-        return self._is_hook_suspended or sys.getprofile() == self._on_profile_event
+        return self._is_hook_suspended or sys.getprofile() == self._hook
 
     def close(self) -> None:
         """Stop all observers. Inside an operation, the hook removes the mode once that is over."""
@@ -132,7 +134,7 @@ class Tap(TorchFunctionMode):
                 _thread.tap = None
 
     def _suspend_hook(self) -> None:
-        if sys.getprofile() == self._on_profile_event:
+        if sys.getprofile() == self._hook:
             sys.setprofile(None)
             self._is_hook_suspended = True
 
@@ -187,16 +189,17 @@ def start(observer: Observer) -> None:
     # After a graph break, Dynamo is still on and would compile the observer.
     if internals.in_compiled_function():
         return
-    if _thread.tap is None:
-        if sys.getprofile() is not None:
-            return
-        _thread.tap = Tap([])
-        _thread.tap.open()
-    if observer.tap is not _thread.tap:
+    tap = _thread.tap  # any finalizer may run in between, and the hook may then close it
+    if tap is None and sys.getprofile() is not None:
+        return
+    if tap is None:
         stop(observer)
-        observer.tap = _thread.tap
-        observer.tap.observers = [*observer.tap.observers, observer]
-    observer.saw_all = True
+        observer.tap = tap = _thread.tap = Tap([observer])
+        tap.open()
+    elif observer.tap is not tap:
+        stop(observer)
+        observer.tap, tap.observers = tap, [*tap.observers, observer]
+    observer.saw_all = tap is _thread.tap
 
 
 @machinery

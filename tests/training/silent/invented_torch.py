@@ -389,7 +389,8 @@ def frames_scaled_by_wrapper_too(bug, around):
 
 def head_swapped_after_optimizer(bug, around):
     """check: weights
-    The optimizer holds the old head, and the one that replaced it never learns."""
+    The optimizer holds the old head, and the one that replaced it never learns.
+    raises: under watch, since the fault is certain"""
     torch.manual_seed(23)
     model = _mlp(6, 10)
     early = _adam(model)
