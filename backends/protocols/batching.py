@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,22 +40,26 @@ class Stacker:
     def full(self, shape: Sequence[int], fill: Any, like: Any) -> Any:
         return np.full(shape, fill, like.dtype)
 
-    def pad(self, values: Sequence[Any], by_axis: list[Any], to: list[int], fill: Any) -> Any:
+    def pad(
+        self, values: Sequence[Any], by_axis: list[Any], to: list[int], fill: Any, left: bool
+    ) -> Any:
         """Arrays, each filled out to the shape `to`, along a new first axis.
 
-        `by_axis` has their sizes on each axis.
+        `by_axis` has their sizes on each axis. With `left`, the fill comes before the values.
         """
         batch = self.full((len(values), *to), fill, values[0])
         for row, (value, *shape) in enumerate(zip(values, *by_axis, strict=True)):
-            batch[(row, *map(slice, shape))] = value
+            part = map(slice, map(operator.sub, to, shape), to) if left else map(slice, shape)
+            batch[(row, *part)] = value
         return batch
 
-    def regroup(self, rows: Any, lengths: Sequence[int], to: int, fill: Any) -> Any:
+    def regroup(self, rows: Any, lengths: Sequence[int], to: int, fill: Any, left: bool) -> Any:
         """`rows` cut into runs of these lengths, each filled out to the length `to`."""
         shape = (len(lengths), to, *rows.shape[1:])
         if len(lengths) * to == rows.shape[0]:
             return rows.reshape(shape)
-        return self.scatter(rows, np.arange(to) < np.array(lengths)[:, None], shape, fill)
+        steps = np.arange(to)[::-1] if left else np.arange(to)
+        return self.scatter(rows, steps < np.array(lengths)[:, None], shape, fill)
 
     def scatter(self, rows: Any, taken: Any, shape: Sequence[int], fill: Any) -> Any:
         """An array of `shape` with `rows` where the NumPy mask `taken` is true."""

@@ -54,12 +54,14 @@ class TorchStacker(Stacker):
     def full(self, shape: Sequence[int], fill: Any, like: Any) -> Any:
         return like.new_full(shape, fill)
 
-    def pad(self, values: Sequence[Any], by_axis: list[Any], to: list[int], fill: Any) -> Any:
+    def pad(
+        self, values: Sequence[Any], by_axis: list[Any], to: list[int], fill: Any, left: bool
+    ) -> Any:
         (lengths, *others), (longest, *rest) = by_axis, to
         if any(set(sizes) != {size} for sizes, size in zip(others, rest, strict=True)):
             if len({value.device for value in values}) > 1:
                 raise RuntimeError("The tensors lie on several devices.")
-            return super().pad(values, by_axis, to, fill)
+            return super().pad(values, by_axis, to, fill, left)
         # One cat writes each element once, where pad_sequence fills the batch and then copies.
         first, widest = values[0], longest - min(lengths)
         if first.is_cpu and widest * max(math.prod(rest), 1) <= _KEPT:
@@ -68,9 +70,11 @@ class TorchStacker(Stacker):
             gaps = _Gaps(self.full((widest, *rest), fill, first))
         parts = []
         for value, length in zip(values, lengths, strict=True):
-            parts.append(value)
-            if length < longest:  # an empty vector would send cat down its slow path
-                parts.append(gaps[longest - length])
+            if length == longest:  # an empty vector would send cat down its slow path
+                parts.append(value)
+            else:
+                gap = gaps[longest - length]
+                parts += (gap, value) if left else (value, gap)
         return torch.cat(parts).view(len(values), *to)
 
     def scatter(self, rows: Any, taken: Any, shape: Sequence[int], fill: Any) -> Any:

@@ -38,6 +38,7 @@ def collate(
     truncate: bool = False,
     fill: Any = 0,
     lengths: bool = False,
+    side: str = "right",
 ) -> Callable[[Sequence[Any]], Any]:
     """Make a `collate_fn` that pads where asked, and otherwise says which sample does not fit.
 
@@ -48,6 +49,7 @@ def collate(
         truncate: Whether to cut what is longer than a length given in `pad`.
         fill: The value to pad with.
         lengths: Whether to give `(batch, {name: lengths})` in place of the batch.
+        side: Where the padding goes: "right", after the values, or "left", before them.
 
     Example:
         >>> collate = tc.collate("int[t]", pad="t", fill=-1)
@@ -59,19 +61,26 @@ def collate(
     except SpecError as error:
         advice = " For a loader write collate_fn=tc.collate(), with brackets."
         raise SpecError(str(error) + (advice if isinstance(spec, list) else "")) from None
-    return Collate(form, pad, ragged, truncate, fill, lengths)
+    return Collate(form, pad, ragged, truncate, fill, lengths, side)
 
 
 class Collate:
     """The function that `tc.collate` gives. It is an object, so that it pickles for workers."""
 
     def __init__(
-        self, form: Written, pad: Any, ragged: Any, truncate: bool, fill: Any, lengths: bool
+        self,
+        form: Written,
+        pad: Any,
+        ragged: Any,
+        truncate: bool,
+        fill: Any,
+        lengths: bool,
+        side: str = "right",
     ) -> None:
         self.contract = SampleContract(form)
         self._checker = checker = self.contract.checker
-        self._padding = padding = Padding(checker.node, pad, ragged, truncate, fill)
-        self._arguments = form, padding.pad, padding.ragged, truncate, fill, lengths
+        self._padding = padding = Padding(checker.node, pad, ragged, truncate, fill, side)
+        self._arguments = form, padding.pad, padding.ragged, truncate, fill, lengths, side
         varying = [*padding.pad, *sorted(padding.ragged)]
         single = [n for n in varying if n[0] != "?" and not padding.axes[n][0].many]
         self._counted = single if lengths else []

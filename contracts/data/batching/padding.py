@@ -18,9 +18,12 @@ class Padding:
     """`pad` has the length of each padded name, or `None` for the longest in the batch.
 
     `varying` has the `id` of each part of the spec that has a size that may differ between samples.
+    `left` is whether the fill goes before the values.
     """
 
-    def __init__(self, node: Node, pad: Any, ragged: Any, truncate: bool, fill: Any) -> None:
+    def __init__(
+        self, node: Node, pad: Any, ragged: Any, truncate: bool, fill: Any, side: Any
+    ) -> None:
         self.axes = axes = _axes(node)
         given = pad.items() if isinstance(pad, Mapping) else ((n, None) for n in _words(pad, "pad"))
         self.pad = {
@@ -36,6 +39,9 @@ class Padding:
                 raise SpecError(f"pad cannot take {name}, which the spec has with a * or a #.")
         if truncate and not any(self.pad.values()):
             raise SpecError("truncate needs a length to cut to, as in pad={'frames': 500}.")
+        self.left = _is_left(side)
+        if self.left and not self.pad:
+            raise SpecError("side needs a size to pad, as in pad='t'.")
         _check_fill(fill, node, "fill")
         self._roles = {axis.size: self._role(axis.size) for each in axes.values() for axis in each}
         self.varying = {
@@ -62,6 +68,13 @@ class Padding:
             return size if isinstance(size, int) else None
         left, right = self.length(size.left, sizes), self.length(size.right, sizes)
         return None if left is None or right is None else OPERATORS[size.operator](left, right)
+
+
+def _is_left(side: Any) -> bool:
+    word = side.strip().lower() if isinstance(side, str) else None
+    if word not in ("left", "right"):
+        raise SpecError(f"side is 'left' or 'right', not {side!r}.")
+    return word == "left"
 
 
 def _length(length: Any, name: str) -> int:

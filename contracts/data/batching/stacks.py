@@ -92,11 +92,12 @@ class Stacks:
         if "ragged" in roles:
             return [self._pad_one(value, to, fill) for value in column] if any(to) else list(column)
         shape = [found[0] if n is None else n for n, found in zip(to, by_axis, strict=True)]
-        return self.stacker.pad(column, by_axis, shape, fill)
+        return self.stacker.pad(column, by_axis, shape, fill, self.padding.left)
 
     def _pad_one(self, value: Any, to: list[int | None], fill: Any) -> Any:
         shape = [own if n is None else n for n, own in zip(to, value.shape, strict=True)]
-        return self.stacker.pad([value], [(own,) for own in value.shape], shape, fill)[0]
+        by_axis = [(own,) for own in value.shape]
+        return self.stacker.pad([value], by_axis, shape, fill, self.padding.left)[0]
 
     def length(self, size: Any, found: Column, trail: Trail, axis: int | None) -> int:
         """The length that a padded size is padded to."""
@@ -120,7 +121,7 @@ class Stacks:
             if level.to is None or not hasattr(rows, "shape"):
                 rows = [rows[a:b] for a, b in pairwise(accumulate(level.lengths, initial=0))]
             elif min(level.lengths, default=0) == level.to or self._can_fill(rows, fill, trail):
-                rows = self.stacker.regroup(rows, level.lengths, level.to, fill)
+                rows = self.stacker.regroup(rows, level.lengths, level.to, fill, self.padding.left)
         return rows
 
 
