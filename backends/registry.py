@@ -20,6 +20,7 @@ from tensor_contracts.backends.protocols.tensors import Backend, Facts
 if TYPE_CHECKING:
     from tensor_contracts.backends.protocols.batching import Stacker
     from tensor_contracts.backends.protocols.data import Loaders, Pipelines
+    from tensor_contracts.backends.protocols.recording import Layers, SizeTrials
     from tensor_contracts.backends.protocols.transforms import Tracer, Trees
     from tensor_contracts.backends.protocols.verify import DryRun
     from tensor_contracts.backends.protocols.watch import Probe, Steps
@@ -78,6 +79,12 @@ class Framework:
     """The class of the models that the probe takes, as "package.Class"."""
     converts_inputs: bool = False
     """Whether its layers cast their inputs, and move them to the device of the weights."""
+    layers: str | None = None
+    """The module that is its `Layers`, for `tc.record`."""
+    size_trials: str | None = None
+    """Where its `SizeTrials` is, which tells `infer` how the unknown sizes of a trace relate."""
+    channels_last: bool = False
+    """Whether its images usually have their channels on the last axis."""
 
     @property
     def prefix(self) -> str:
@@ -142,6 +149,7 @@ _TORCH = Framework(
     probe="tensor_contracts.backends.torch.watch.probe:TorchProbe",
     finder="tensor_contracts.backends.torch.watch.finder:TorchFinder",
     model_class="torch.Module",
+    layers="tensor_contracts.backends.torch.recording",
 )
 _TENSORFLOW = Framework(
     name="tensorflow",
@@ -163,6 +171,8 @@ _TENSORFLOW = Framework(
     },
     pipelines="tensor_contracts.backends.tensorflow.pipelines",
     dry_run="tensor_contracts.backends.tensorflow.dry_run:dry_run",
+    size_trials="tensor_contracts.backends.tensorflow.size_trials:try_sizes",
+    channels_last=True,
 )
 _JAX = Framework(
     name="jax",
@@ -175,6 +185,8 @@ _JAX = Framework(
     trees="tensor_contracts.backends.jax.trees",
     dry_run="tensor_contracts.backends.jax.dry_run:dry_run",
     steps="tensor_contracts.backends.jax.watch.selection",
+    layers="tensor_contracts.backends.jax.recording",
+    channels_last=True,
 )
 _KERAS = Framework(
     name="keras",
@@ -191,6 +203,7 @@ _KERAS = Framework(
     finder="tensor_contracts.backends.keras.watch.finder:KerasFinder",
     model_class="keras.Layer",
     converts_inputs=True,
+    layers="tensor_contracts.backends.keras.recording",
 )
 
 FRAMEWORKS = {one.name: one for one in (_PILLOW, NUMPY, _TORCH, _TENSORFLOW, _JAX, _KERAS)}
@@ -376,6 +389,20 @@ def steps_for(model: Any) -> Steps | None:
     cls: type = type(model)
     framework = framework_of(cls)
     return _load(framework.steps) if framework and framework.steps else None
+
+
+def layers_of(model: Any) -> Layers | None:
+    """What finds and intercepts the layers of `model`, if it is a model of any framework."""
+    cls: type = type(model)
+    framework = framework_of(cls)
+    layers: Layers | None = _load(framework.layers) if framework and framework.layers else None
+    return layers if layers is not None and layers.is_model(model) else None
+
+
+def size_trials_of(framework: str) -> SizeTrials | None:
+    """What tries numbers for the unknown sizes in a trace of that framework, if anything does."""
+    location = FRAMEWORKS[framework].size_trials if framework in FRAMEWORKS else None
+    return _load(location) if location else None
 
 
 def probe_for(model: Any) -> Callable[..., Probe]:
