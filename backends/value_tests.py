@@ -28,6 +28,15 @@ class Operations(Protocol):
     def as_float(self, x: Any) -> Any:
         """`x` as floats of 32 bits or more, for arithmetic that integers would not survive."""
 
+    def floor(self, x: Any) -> Any:
+        """Floats, each rounded down."""
+
+    def exp(self, x: Any) -> Any:
+        """The exponential of each float."""
+
+    def squares(self, x: Any) -> Any:
+        """The square of each element's magnitude, as floats of 32 bits or more."""
+
     def sum(self, x: Any, axis: int) -> Any:
         """The sums along `axis`."""
 
@@ -35,13 +44,20 @@ class Operations(Protocol):
         """Along `axis`, whether any element of `mask` is true."""
 
     def sort(self, x: Any, axis: int) -> Any:
-        """`x` in ascending order along `axis`."""
+        """`x` in ascending order along `axis`, with any NaN last."""
 
-    def flatten(self, x: Any) -> Any:
-        """All the elements of `x` on one axis."""
+    def flatten(self, x: Any, rank: int | None = None) -> Any:
+        """All the elements of `x` on one axis. Given the `rank` that the user's code sees, any
+        axes that a vmap has put in front of those are kept."""
 
     def neighbours(self, x: Any, axis: int) -> tuple[Any, Any]:
         """`x` without its last entry along `axis`, and `x` without its first."""
+
+    def previous(self, x: Any, axis: int) -> Any:
+        """For each element, the one before it along `axis`. The first stands for itself."""
+
+    def is_first(self, x: Any, axis: int) -> Any:
+        """Which elements come first along `axis`, in a shape that broadcasts to that of `x`."""
 
 
 class ValueRule(ABC):
@@ -53,6 +69,13 @@ class ValueRule(ABC):
     elementwise: ClassVar[bool] = False
     """Whether each element is judged alone. If not, a sparse, ragged or masked tensor keeps its
     axes, and its gaps may be filled with zeros."""
+
+    skips_gaps: ClassVar[bool] = False
+    """Whether zeros cannot stand for the gaps of a ragged or masked tensor. `x` is then a masked
+    array of NumPy or a ragged tensor of TensorFlow, which the operations know how to treat."""
+
+    keeps_positions: ClassVar[bool] = True
+    """Whether an index into what is `measured` tells the user where to look."""
 
     needs_order: ClassVar[bool] = True
     """Whether the test compares elements, which complex numbers do not allow."""

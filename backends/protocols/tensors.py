@@ -157,6 +157,10 @@ class Backend(GraphBackend):
         """
         raise NotImplementedError
 
+    def gaps(self, value: Any) -> Any:
+        """For a ragged or masked tensor, where its dense NumPy array has only padding."""
+        return None
+
     def takes_static_shapes(self, facts: Facts) -> bool:
         """Whether `refine` can give this tensor a shape."""
         return False

@@ -139,6 +139,12 @@ class TensorFlow(Backend):
                     value = value.to_tensor() if last else value.values
         return numpy.native(np.asarray(private.view(value)))
 
+    def gaps(self, value: Any) -> Any:
+        if not isinstance(value, tf.RaggedTensor):
+            return None
+        with tf.init_scope():
+            return ~self.to_numpy(tf.ones_like(value, tf.bool), True)
+
     def is_in_reach(self, size: Unknown) -> bool:
         graphs, current = [], tf.compat.v1.get_default_graph() if private.in_graph() else None
         while current is not None:

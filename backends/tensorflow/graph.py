@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tensor_contracts.backends.digest import Digest
 from tensor_contracts.backends.tensorflow import digests, private, watch_clauses
+from tensor_contracts.backends.tensorflow.operations import OPERATIONS
 from tensor_contracts.backends.unknown import ABSENT, LEAVES, VECTOR_LENGTH, Deferred, Unknown
 from tensor_contracts.backends.value_tests import RULES, ValueTest
 
@@ -269,69 +270,31 @@ class _Builder:
 
     def holds(self, tensor: Any, test: ValueTest) -> Any:
         x, numbers = self._operands(tensor, test)
-        return tf.reduce_all(RULES[test.word].passing(_OPERATIONS, x, numbers))
+        return tf.reduce_all(RULES[test.word].passing(OPERATIONS, x, numbers))
 
     def _measure(self, tensor: Any, test: ValueTest) -> tuple[Any, digests.Measured | None]:
         """As `holds`, with what a digest is made from."""
         rule, (x, numbers) = RULES[test.word], self._operands(tensor, test)
         passing, values = (
-            rule.passing(_OPERATIONS, x, numbers),
-            rule.measured(_OPERATIONS, x, numbers),
+            rule.passing(OPERATIONS, x, numbers),
+            rule.measured(OPERATIONS, x, numbers),
         )
         has_digest = isinstance(values, tf.Tensor) and not values.dtype.is_complex
         is_dense = not isinstance(tensor, (tf.RaggedTensor, tf.SparseTensor))
-        return tf.reduce_all(passing), digests.Measured(
-            values, passing, is_dense
-        ) if has_digest else None
+        measured = digests.Measured(values, passing, is_dense and rule.keeps_positions)
+        return tf.reduce_all(passing), measured if has_digest else None
 
     def _operands(self, tensor: Any, test: ValueTest) -> tuple[Any, Any]:
         numbers = test.numbers
         x = elements(tensor, dense=not RULES[test.word].elementwise)
         x = tf.nest.map_structure(tf.stop_gradient, x, expand_composites=True)
         if any(isinstance(number, Unknown) for number in tf.nest.flatten(numbers)):
-            x, numbers = tf.cast(x, tf.float64), tf.nest.map_structure(self._bound, numbers)
+            x = x if x.dtype.is_complex else tf.cast(x, tf.float64)
+            numbers = tf.nest.map_structure(self._bound, numbers)
         return _wide(x), numbers
 
     def _bound(self, number: Any) -> Any:
         return self._size(number, tf.float64) if isinstance(number, Unknown) else number
-
-
-class _Operations:
-    """The `value_tests.Operations` of TensorFlow."""
-
-    def is_finite(self, x: Any) -> Any:
-        if x.dtype.is_complex:
-            return tf.math.is_finite(tf.math.real(x)) & tf.math.is_finite(tf.math.imag(x))
-        return tf.math.is_finite(x)
-
-    def like(self, x: Any, number: Any) -> Any:
-        return number if tf.is_tensor(number) else tf.constant(number, x.dtype)
-
-    def as_float(self, x: Any) -> Any:
-        return tf.cast(x, tf.float64)
-
-    def sum(self, x: Any, axis: int) -> Any:
-        sums = tf.reduce_sum(self.as_float(x), axis)
-        return sums.flat_values if isinstance(sums, tf.RaggedTensor) else sums
-
-    def any(self, mask: Any, axis: int) -> Any:
-        return tf.reduce_any(mask, axis)
-
-    def sort(self, x: Any, axis: int) -> Any:
-        return tf.sort(x, axis)
-
-    def flatten(self, x: Any) -> Any:
-        return tf.reshape(x.flat_values if isinstance(x, tf.RaggedTensor) else x, [-1])
-
-    def neighbours(self, x: Any, axis: int) -> tuple[Any, Any]:
-        def along(part: slice) -> Any:  # the rank may be unknown
-            whole = [slice(None)] * (axis if axis >= 0 else -axis - 1)
-            return x[(*whole, part) if axis >= 0 else (..., part, *whole)]
-
-        return along(slice(-1)), along(slice(1, None))
-
-
-_OPERATIONS = _Operations()
 
 
 def _printed(parts: Sequence[Any], digest: Digest | None) -> list[Any]:

@@ -156,6 +156,9 @@ class Torch(Backend):
     def to_numpy(self, value: Any, dense: bool = False) -> Any:
         return elements.to_numpy(value, dense)
 
+    def gaps(self, value: Any) -> Any:
+        return self.to_numpy(torch.ones_like(value), True) == 0 if value.is_nested else None
+
     def decide(self, condition: Unknown) -> bool | None:
         if building_symbolically():
             return True

@@ -57,7 +57,8 @@ def _unpacked(shape: Sequence[int], dtype: torch.dtype, numbers: torch.Tensor) -
     numbers = numbers.cpu()
     if len(numbers) == 1:
         return None
-    shown = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
+    is_whole = not dtype.is_floating_point and not numbers[2:5].frac().any()  # a norm may not be
+    shown = torch.int64 if is_whole else torch.promote_types(dtype, torch.float32)
     value, least, greatest = numbers[2:5].to(shown).numpy()
     failed, first, _, _, _, *bounds = numbers.tolist()
     position = np.unravel_index(int(first), tuple(shape))

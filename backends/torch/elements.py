@@ -75,6 +75,8 @@ def screen(tests: Sequence[tuple[Any, ValueTest]]) -> bool:
     for tensor, test in tests:
         if private.is_wrapped(tensor):
             tensor = private.beneath_transforms(tensor)[0]
+        if RULES[test.word].skips_gaps and tensor.is_nested:
+            return False
         if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
             tensor = elements(tensor, not RULES[test.word].elementwise)
         elif tensor.requires_grad:

@@ -122,6 +122,15 @@ class _Operations:
     def as_float(self, x: Any) -> Any:
         return x if x.is_floating_point() else x.float()
 
+    def floor(self, x: Any) -> Any:
+        return x.floor()
+
+    def exp(self, x: Any) -> Any:
+        return x.exp()
+
+    def squares(self, x: Any) -> Any:
+        return self.as_float(x.abs() if x.is_complex() else x).square()
+
     def sum(self, x: Any, axis: int) -> Any:
         return x.sum(axis)
 
@@ -131,12 +140,20 @@ class _Operations:
     def sort(self, x: Any, axis: int) -> Any:
         return x.sort(axis)[0]
 
-    def flatten(self, x: Any) -> Any:
-        return x.reshape(-1)
+    def flatten(self, x: Any, rank: int | None = None) -> Any:
+        return x[..., None] if rank == 0 else x.flatten(0 if rank is None else -rank)
 
     def neighbours(self, x: Any, axis: int) -> tuple[Any, Any]:
         before = (slice(None),) * (axis % x.ndim)
         return x[(*before, slice(None, -1))], x[(*before, slice(1, None))]
+
+    def previous(self, x: Any, axis: int) -> Any:
+        index = torch.arange(-1, x.shape[axis] - 1, device=x.device)
+        return x.index_select(axis, index.clamp(min=0))
+
+    def is_first(self, x: Any, axis: int) -> Any:
+        after = (None,) * (x.ndim - axis % x.ndim - 1)
+        return torch.arange(x.shape[axis], device=x.device)[(..., *after)] == 0
 
 
 OPERATIONS = _Operations()

@@ -13,6 +13,7 @@ from tensor_contracts.backends import datasets
 from tensor_contracts.backends.data import hugging_face
 from tensor_contracts.data.origins import name_of, origin_in, origin_in_stream
 from tensor_contracts.enforce.match.matcher import Matcher
+from tensor_contracts.enforce.report.narrow_dtypes import warn_of_narrow_dtypes
 from tensor_contracts.enforce.report.unchecked import warn_unchecked
 from tensor_contracts.enforce.settings import settings
 from tensor_contracts.enforce.value_checker import Checker, Sizes
@@ -98,6 +99,7 @@ class SampleContract:
         """The sizes that `sample` binds, and the match with its faults. Nothing is raised."""
         matcher = Matcher(self.checker.declaration, {}, values, values)
         matcher.run([(ROOT, self.checker.node, sample)])
+        warn_of_narrow_dtypes(matcher, lambda: "the spec of the samples")
         if not (matcher.violations or matcher.open or matcher.skipped):
             self.checker.learn(sample, NO_SIZES)
         bound = matcher.bindings.sizes.items()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 from abc import ABC
 from collections.abc import Sequence
 from typing import ClassVar
@@ -36,6 +37,21 @@ class ClauseParser(ExpressionParser):
             raise self.error(f"No single axis of this shape is named {name}.{near}", at)
         from_end = self.many_at is not None and found[0] > self.many_at
         return found[0] - rank if from_end else found[0]
+
+    def optional_axis(self) -> int | None:
+        """Read `over` and its axis, if they follow."""
+        return self.axis() if self.accept("over") else None
+
+    def tolerance(self) -> Size | None:
+        """Read `within` and its tolerance, if they follow."""
+        if not self.accept("within"):
+            return None
+        if not self.token:
+            raise self.error("Expected a tolerance, as in: within 1e-6.")
+        at, tolerance = self.index, self.size(numbers=True)
+        if isinstance(tolerance, (int, float)) and not 0 <= tolerance < math.inf:
+            raise self.error("A tolerance is a finite number of 0 or more.", at)
+        return tolerance
 
 
 class Clause(ABC):

@@ -50,16 +50,57 @@ BOUNDS = [
 ]
 
 
+def is_near(total, wanted):
+    """No total of the oracle's values is near enough to a whole number for rounding to matter."""
+    return abs(total - wanted) < 1e-9
+
+
+# Each judges one row of Python numbers.
+ROW_TESTS = {
+    "sorted": lambda row, a: all(x <= y for i, x in enumerate(row) for y in row[i:]),
+    "unique": lambda row, a: not any(x == y for x, y in itertools.combinations(row, 2)),
+    "whole": lambda row, a: all(math.isfinite(x) and x == int(x) for x in row),
+    "not all 0": lambda row, a: any(x != 0 for x in row),
+    "not all a": lambda row, a: any(x != a for x in row),
+    "norm 1": lambda row, a: is_near(math.hypot(*row), 1),
+    "norm a": lambda row, a: is_near(math.hypot(*row), a),
+    "exp sums to 1": lambda row, a: is_near(sum(math.exp(min(x, 9)) for x in row), 1),
+}
+OTHER_CLAUSES = [
+    *("whole", "sorted", "unique", "not all 0", "not all a"),
+    *(f"{test} over {axis}" for test in ROW_TESTS if test != "whole" for axis in (0, -1)),
+]
+
+
+def rows_fit(option, array, a):
+    for clause in option.others:
+        test, _, axis = clause.partition(" over ")
+        if axis and not array.ndim:
+            return False
+        if array.ndim and (axis or test == "sorted"):
+            moved = np.moveaxis(array, int(axis or -1), -1)
+            rows = [moved[index].tolist() for index in np.ndindex(moved.shape[:-1])]
+        else:
+            rows = [array.ravel().tolist()]
+        if not all(ROW_TESTS[test](row, a) for row in rows):
+            return False
+    return True
+
+
 class Option(NamedTuple):
     dtype: str
     axes: tuple
     finite: bool
     intervals: tuple
     device: str = ""
+    tolerance: str = ""
+    others: tuple = ()  # from OTHER_CLAUSES
 
     def __str__(self):
         within = " or ".join(f"{a}{low}, {high}{b}" for a, low, high, b in self.intervals)
         clauses = " finite" * self.finite + " in " * bool(within) + within
+        clauses += f" within {self.tolerance}" * bool(within and self.tolerance)
+        clauses += "".join(f" {clause}" for clause in self.others)
         device = f" @{self.device}" if self.device else ""
         return f"{self.dtype}[{', '.join(self.axes)}]{device}{clauses}"
 
@@ -79,7 +120,11 @@ def options(draw):
         axes.insert(draw(st.integers(0, len(axes))), draw(st.sampled_from(RUNS)))
     dtype = draw(st.sampled_from(["", "", *GROUPS, *DTYPES]))
     clauses = draw(st.lists(intervals(), max_size=2)) if draw(st.integers(0, 2)) == 0 else ()
-    return Option(dtype, tuple(axes), draw(st.integers(0, 4)) == 0, tuple(clauses))
+    finite, tolerance = draw(st.integers(0, 4)) == 0, draw(st.sampled_from(["", "", "0.5", "a"]))
+    has_an_axis = any(axis not in RUNS for axis in axes)
+    usable = [clause for clause in OTHER_CLAUSES if has_an_axis or "over" not in clause]
+    others = [draw(st.sampled_from(usable))] if draw(st.integers(0, 2)) == 0 else []
+    return Option(dtype, tuple(axes), finite, tuple(clauses), "", tolerance, tuple(others))
 
 
 @st.composite
@@ -160,6 +205,8 @@ def value_fits(option, value, names):
 
     def inside(opening, low, high, closing):
         low, high = (eval(bound, {"inf": math.inf, **names}) for bound in (low, high))
+        slack = eval(option.tolerance or "0", dict(names))
+        low, high = low - slack, high + slack
         exact = Fraction(value) if math.isfinite(value) else value
         return (low < exact or (low == exact and opening == "[")) and (
             exact < high or (exact == high and closing == "]")
@@ -178,6 +225,7 @@ def passes(specs, arrays):
                 shape_fits(option, array.shape, names, run)
                 and dtype_fits(option, array.dtype.name)
                 and all(value_fits(option, value, names) for value in set(array.ravel().tolist()))
+                and rows_fit(option, array, a)
                 for option in spec
             )
             for spec, array in zip(specs[::-1], arrays[::-1], strict=True)

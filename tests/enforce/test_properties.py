@@ -13,6 +13,8 @@ from tests import modes
 from tests.enforce import oracle, sequences
 from tests.expect import python
 
+pytestmark = pytest.mark.filterwarnings("ignore:A dtype is too narrow")
+
 
 def contracted(specs):
     x, y, result = (" | ".join(map(str, spec)) for spec in specs)

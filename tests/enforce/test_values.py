@@ -31,6 +31,7 @@ CLAUSES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:A dtype is too narrow")
 @pytest.mark.parametrize(("spec", "dtype", "good", "bad"), CLAUSES.values(), ids=CLAUSES)
 def test_value_clause(mode, spec, dtype, good, bad):
     function = tc.contract(spec)(lambda x: x)

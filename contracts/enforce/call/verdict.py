@@ -21,6 +21,7 @@ from tensor_contracts.enforce.match.matcher import Matcher
 from tensor_contracts.enforce.match.places import Seen, join
 from tensor_contracts.enforce.report.from_text import report_from
 from tensor_contracts.enforce.report.match_report import report_of
+from tensor_contracts.enforce.report.narrow_dtypes import warn_of_narrow_dtypes
 from tensor_contracts.enforce.report.pending import PendingCheck, Snapshot, without_tensors
 from tensor_contracts.enforce.report.postponed import Postponed
 from tensor_contracts.enforce.report.raising import raise_or_warn
@@ -100,6 +101,8 @@ class Verdict:
             self.clean = False
         if last and matcher.bindings.uncertain:
             matcher.note_uncertain()
+        if matcher.narrow and not (matcher.violations and self.mode == "raise"):
+            warn_of_narrow_dtypes(matcher, self.title)
         if not (matcher.violations or matcher.open or matcher.skipped or self.gates):
             return {}
         self.clean = False

@@ -65,7 +65,10 @@ def find_bad_values(facts: Facts, test: ValueTest) -> BadValues | None:
     """Where the tensor fails `test`, if it does. This copies it to the host."""
     from tensor_contracts.backends import numpy
 
-    array = facts.backend.to_numpy(facts.value, not RULES[test.word].elementwise)
+    rule = RULES[test.word]
+    array = facts.backend.to_numpy(facts.value, not rule.elementwise)
+    if rule.skips_gaps:
+        array = numpy.with_gaps(array, facts.backend.gaps(facts.value))
     bad = ~numpy.passing(array, test)
     return BadValues(test, array, bad, array.shape == facts.shape) if bad.any() else None
 

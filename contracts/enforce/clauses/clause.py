@@ -30,6 +30,9 @@ class ValueClause(Clause, ValueRule):
     axis_words: ClassVar[str] = "the axis that the clause is over"
     """What to call the axis, when a process holds only a part of it and so cannot check."""
 
+    needs_rank: ClassVar[bool] = False
+    """Whether `test` depends on the rank even where the clause has no axis."""
+
     def applies_to(self, dtype: str) -> bool:
         """Whether elements of `dtype` can be tested at all."""
         ordered = dtype == "bool" or dtype in dtypes.GROUPS["real"] or dtype.startswith("q")
@@ -53,6 +56,10 @@ class ValueClause(Clause, ValueRule):
     def fits_rank(self, rank: int) -> bool:
         """Whether a tensor of this rank has the axis that the clause is over, if any."""
         return self.axis is None or -rank <= self.axis < rank
+
+    def axes_spanned(self, rank: int) -> Sequence[int]:
+        """The axes along which elements are judged together, in a tensor of a rank that fits."""
+        return () if self.axis is None else (self.axis % rank,)
 
     @abstractmethod
     def explain(self, found: BadValues) -> str:

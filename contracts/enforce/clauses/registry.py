@@ -5,7 +5,12 @@ from __future__ import annotations
 from tensor_contracts.backends.value_tests import RULES
 from tensor_contracts.enforce.clauses.clause import ValueClause
 from tensor_contracts.enforce.clauses.finite import Finite
-from tensor_contracts.enforce.clauses.sums import Sums
+from tensor_contracts.enforce.clauses.norm import Norm
+from tensor_contracts.enforce.clauses.not_all import NotAll
+from tensor_contracts.enforce.clauses.sorted import Sorted
+from tensor_contracts.enforce.clauses.sums import ExpSums, Sums
+from tensor_contracts.enforce.clauses.unique import Unique
+from tensor_contracts.enforce.clauses.whole import Whole
 from tensor_contracts.enforce.clauses.within import Within
 from tensor_contracts.spec.value_clauses import CLAUSES, Clause
 
@@ -30,3 +35,9 @@ def as_value_clause(clause: Clause) -> ValueClause:
 register(Finite)
 register(Within)
 register(Sums)
+register(ExpSums)
+register(Norm)
+register(Sorted)
+register(Unique)
+register(Whole)
+register(NotAll)

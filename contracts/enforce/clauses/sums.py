@@ -1,4 +1,4 @@
-"""The clause `sums to 1 over axis`."""
+"""The clauses `sums to 1 over axis` and `exp sums to 1 over axis`."""
 
 from __future__ import annotations
 
@@ -6,74 +6,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tensor_contracts.backends.unknown import Unknown
 from tensor_contracts.backends.value_tests import Numbers, Operations
-from tensor_contracts.enforce.clauses.bad_values import BadValues, show_number
-from tensor_contracts.enforce.clauses.clause import ValueClause, is_whole
-from tensor_contracts.spec.sizes import Size, show_size
-from tensor_contracts.spec.value_clauses import ClauseParser
+from tensor_contracts.enforce.clauses.bad_values import BadValues
+from tensor_contracts.enforce.clauses.totals import Total, is_near
 
 if TYPE_CHECKING:
     from numpy.random import Generator
 
-_TOLERANCES = {"float64": 1e-6, "float128": 1e-6, "float32": 2e-4, "float16": 1e-2}
-_COARSE_TOLERANCE = 3e-2
-
 
 @dataclass(frozen=True)
-class Sums(ValueClause):
-    """Each sum along an axis is `total`. Its numbers are the total, the axis and a tolerance."""
+class Sums(Total):
+    """Each sum along an axis is `total`."""
 
     word = "sums"
     other_spellings = ("sum",)
-    has_tolerance = True
-    axis_words = "the axis that is summed"
-
-    total: Size
-    axis: int
-
-    @classmethod
-    def parse(cls, parser: ClauseParser) -> Sums:
-        parser.expect("to", "as in: sums to 1 over -1")
-        total = parser.size(numbers=True)
-        parser.expect("over", "as in: sums to 1 over -1")
-        return cls(total, parser.axis())
-
-    def phrase(self) -> str:
-        return f"sums to {show_size(self.total)}"
-
-    @property
-    def bounds(self) -> tuple[Size, ...]:
-        return (self.total,)
-
-    def numbers(self, bounds: Sequence[Any], dtype: str, axis: int | None) -> Numbers:
-        (total,) = bounds
-        scale = 1 if isinstance(total, Unknown) else max(1, abs(total))
-        tolerance = 0.0 if is_whole(dtype) else _TOLERANCES.get(dtype, _COARSE_TOLERANCE) * scale
-        return total, axis, tolerance
+    opening = "sums to"
 
     @staticmethod
     def passing(ops: Operations, x: Any, numbers: Numbers) -> Any:
-        total, axis, tolerance = numbers
-        return abs(ops.sum(x, axis) - total) <= tolerance
+        return is_near(ops.sum(x, numbers[1]), numbers)
 
     @classmethod
     def measured(cls, ops: Operations, x: Any, numbers: Numbers) -> Any:
         return ops.sum(x, numbers[1])
 
-    def explain(self, found: BadValues) -> str:
-        from tensor_contracts.backends.numpy import OPERATIONS
-
-        total, axis, tolerance = found.test.numbers
-
-        def show(value: Any) -> str:
-            return show_number(value, lambda number: abs(number - total) <= tolerance)
-
-        sums = None if found.digest else OPERATIONS.sum(found.array, axis)
-        return "a sum of " + found.describe(sums, "sums", show, span=True)
-
     def make_pass(self, array: Any, bounds: Sequence[Any], whole: bool, random: Generator) -> Any:
-        (total,) = bounds
+        total = bounds[0]
         if whole:  # spread evenly, so that a total of 1 gives one-hot rows
             each, rest = divmod(int(total), array.shape[self.axis])
             return each + (random.random(array.shape).argsort(self.axis) < rest)
@@ -81,3 +39,33 @@ class Sums(ValueClause):
             return array - array.mean(self.axis, keepdims=True)
         array = abs(array) + 1e-9
         return array * (total / array.sum(self.axis, keepdims=True))
+
+
+@dataclass(frozen=True)
+class ExpSums(Total):
+    """The exponentials along an axis sum to `total`, as those of log-probabilities do to 1."""
+
+    word = "exp"
+    opening = "exp sums to"
+    skips_gaps = True
+    # In half precision the logarithm of a small probability is coarse: -10.8 has steps of 1/16 in
+    # bfloat16, and where all classes are alike, all are rounded the same way.
+    tolerances = {**Total.tolerances, "whole": 1e-6, "float16": 2e-2, "narrower": 1.5e-1}
+
+    @staticmethod
+    def passing(ops: Operations, x: Any, numbers: Numbers) -> Any:
+        return is_near(ExpSums.measured(ops, x, numbers), numbers)
+
+    @classmethod
+    def measured(cls, ops: Operations, x: Any, numbers: Numbers) -> Any:
+        return ops.sum(ops.exp(ops.as_float(x)), numbers[1])
+
+    def explain(self, found: BadValues) -> str:
+        return "exponentials with " + super().explain(found)
+
+    def make_pass(self, array: Any, bounds: Sequence[Any], whole: bool, random: Generator) -> Any:
+        import numpy as np
+
+        if whole or bounds[0] <= 0:
+            return array
+        return array - np.logaddexp.reduce(array, self.axis, keepdims=True) + np.log(bounds[0])

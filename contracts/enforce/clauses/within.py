@@ -1,32 +1,21 @@
-"""The clause `in [low, high) or value`."""
+"""The clause `in [low, high) or value within tolerance`."""
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensor_contracts.backends.unknown import Unknown
+from tensor_contracts.backends.unknown import apply
 from tensor_contracts.backends.value_tests import Numbers, Operations
 from tensor_contracts.enforce.clauses.bad_values import BadValues, show_number
 from tensor_contracts.enforce.clauses.clause import ValueClause, is_whole
+from tensor_contracts.enforce.clauses.ranges import Range, fitted, in_range, in_ranges
 from tensor_contracts.spec.sizes import Operation, Size, show_size
 from tensor_contracts.spec.value_clauses import ClauseParser
 
 if TYPE_CHECKING:
     from numpy.random import Generator
-
-Range: TypeAlias = tuple[Any, bool, Any, bool]
-"""An `Interval` with numbers for its ends. An end is `None` where it excludes nothing."""
-
-# Bits of precision, the exponent of the smallest step, and the largest finite value.
-_FLOAT_FORMATS = {
-    "float16": (11, -24, 65504.0),
-    "bfloat16": (8, -133, 3.3895313892515355e38),
-    "float32": (24, -149, 3.4028234663852886e38),
-}
 
 
 class Interval(NamedTuple):
@@ -53,6 +42,7 @@ class Within(ValueClause):
     uses_extremes = True
 
     intervals: tuple[Interval, ...]
+    tolerance: Size | None = None  # by which each interval is widened at both ends
 
     @classmethod
     def parse(cls, parser: ClauseParser) -> Within:
@@ -60,14 +50,24 @@ class Within(ValueClause):
         while parser.accept("or"):
             parser.accept("in")
             intervals.append(_parse_interval(parser))
-        return cls(tuple(intervals))
+        tolerance = parser.tolerance()
+        if tolerance is not None and parser.token.lower() == "or":
+            raise parser.error("within comes last, and covers all, as in: in 0 or 1 within 1e-6.")
+        return cls(tuple(intervals), tolerance)
 
     def phrase(self) -> str:
-        return "in " + " or ".join(map(str, self.intervals))
+        within = "" if self.tolerance is None else f" within {show_size(self.tolerance)}"
+        return "in " + " or ".join(map(str, self.intervals)) + within
 
     @property
     def bounds(self) -> tuple[Size, ...]:
-        return tuple(end for interval in self.intervals for end in (interval.low, interval.high))
+        ends = tuple(end for interval in self.intervals for end in (interval.low, interval.high))
+        return ends if self.tolerance is None else (*ends, self.tolerance)
+
+    def ranges(self, bounds: Sequence[Any]) -> list[Range]:
+        """Each interval with numbers for its ends, as it was declared."""
+        pairs = zip(self.intervals, _pairs(bounds), strict=True)
+        return [(low, one.low_open, high, one.high_open) for one, (low, high) in pairs]
 
     def size_conditions(self) -> list[Operation]:
         if len(self.intervals) > 1:
@@ -76,15 +76,14 @@ class Within(ValueClause):
         return [Operation("<" if low_open or high_open else "<=", low, high)]
 
     def numbers(self, bounds: Sequence[Any], dtype: str, axis: int | None) -> Numbers | None:
-        whole = is_whole(dtype)
-        fit = _whole_end if whole else _float_end
-        ranges: list[Range] = []
-        for interval, (low, high) in zip(self.intervals, _pairs(bounds), strict=True):
-            first = fit(low, interval.low_open, -1, dtype)
-            last = fit(high, interval.high_open, 1, dtype)
-            if first is not None and last is not None:
-                ranges.append((*first, *last))
-        everything = whole and (None, False, None, False) in ranges
+        declared = self.ranges(bounds)
+        if self.tolerance is not None:
+            declared = [
+                (apply("-", low, bounds[-1]), low_open, apply("+", high, bounds[-1]), high_open)
+                for low, low_open, high, high_open in declared
+            ]
+        ranges = [one for one in (fitted(one, dtype) for one in declared) if one is not None]
+        everything = is_whole(dtype) and (None, False, None, False) in ranges
         return None if everything else tuple(ranges)
 
     @staticmethod
@@ -99,7 +98,7 @@ class Within(ValueClause):
     @staticmethod
     def passes_between(least: Any, greatest: Any, numbers: Numbers) -> bool:
         for one in numbers:  # noqa: SIM110  (a generator would double the cost)
-            if _in_range(least, one) and _in_range(greatest, one):
+            if in_range(least, one) and in_range(greatest, one):
                 return True
         return False
 
@@ -122,7 +121,7 @@ class Within(ValueClause):
         for low, high in _pairs(bounds):
             low = (0 if high is None else high - 0.5) if low is None else low
             guessed += [low, low + 0.5 if high is None else high]
-        return guessed
+        return guessed if self.tolerance is None else [*guessed, bounds[-1] or 0]
 
     def ranges_to_draw(self, bounds: Sequence[Any]) -> list[tuple[Any, Any]]:
         return _pairs(bounds)
@@ -131,24 +130,9 @@ class Within(ValueClause):
         return array  # it was drawn from the ranges
 
 
-def in_ranges(x: Any, ranges: Sequence[Range]) -> Any:
-    """Element by element, whether `x` lies in one of `ranges`. NaN lies in none."""
-    mask = None
-    for one in ranges:
-        mask = _in_range(x, one) if mask is None else mask | _in_range(x, one)
-    return (x < x) if mask is None else mask
-
-
-def _in_range(x: Any, one: Range) -> Any:
-    low, low_open, high, high_open = one
-    if high is None:
-        return x == x if low is None else x > low if low_open else x >= low
-    below = x < high if high_open else x <= high
-    return below if low is None else (x > low if low_open else x >= low) & below
-
-
 def _pairs(bounds: Sequence[Any]) -> list[tuple[Any, Any]]:
-    return list(zip(bounds[::2], bounds[1::2], strict=True))
+    """The two ends of each interval, without a tolerance that follows them."""
+    return list(zip(bounds[::2], bounds[1::2], strict=False))
 
 
 def _parse_interval(parser: ClauseParser) -> Interval:
@@ -178,40 +162,3 @@ def _parse_interval(parser: ClauseParser) -> Interval:
         if low > high or (low == high and is_open):
             raise parser.error(f"No value lies in {interval}.", at)
     return interval
-
-
-@functools.cache
-def _limits(dtype: str) -> tuple[int, int]:
-    if dtype == "bool":
-        return 0, 1
-    bits = int(dtype.rpartition("t")[2])
-    return (0, 2**bits - 1) if dtype[0] == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
-def _whole_end(bound: Any, is_open: bool, side: int, dtype: str) -> tuple[Any, bool] | None:
-    """An end of a range of integers, which no dtype overflows on; `None` if it admits nothing."""
-    if isinstance(bound, Unknown):
-        return bound, is_open
-    if bound != bound:
-        return None
-    least, greatest = sorted(side * limit for limit in _limits(dtype))
-    outward = side * bound
-    if math.isfinite(outward):
-        outward = math.ceil(outward) - 1 if is_open else math.floor(outward)
-    if outward < least:
-        return None
-    return None if outward >= greatest else side * outward, False
-
-
-def _float_end(bound: Any, is_open: bool, side: int, dtype: str) -> tuple[Any, bool] | None:
-    """An end as the dtype holds it, so that a float32 0.1 lies in `[0, 0.1]`."""
-    if isinstance(bound, Unknown):
-        return bound, is_open
-    if bound != bound:
-        return None
-    held = float(bound)
-    if dtype in _FLOAT_FORMATS and math.isfinite(held):
-        bits, smallest, largest = _FLOAT_FORMATS[dtype]
-        step = math.ldexp(1.0, max(math.frexp(held)[1] - bits, smallest))
-        held = max(-largest, min(largest, round(held / step) * step))
-    return held, is_open and side * held >= side * bound

@@ -10,6 +10,7 @@ from tensor_contracts.backends.registry import describe
 from tensor_contracts.backends.tracing import machinery
 from tensor_contracts.backends.value_tests import ValueTest
 from tensor_contracts.enforce.call.value_schedule import Schedule
+from tensor_contracts.enforce.clauses import narrow_dtypes
 from tensor_contracts.enforce.fast.plan import NoFastPath
 from tensor_contracts.enforce.match import dtypes_and_devices
 from tensor_contracts.enforce.report.postponed import Postponed
@@ -25,13 +26,13 @@ class Site:
 
     def __init__(self, origin: Postponed, facts: Facts) -> None:
         self.origin, self.clause, self.backend = origin, origin.clause, facts.backend
-        self.has_axis = self.clause.axis is not None
+        self.needs_rank = self.clause.axis is not None or self.clause.needs_rank
         self.can_be_deferred = origin.declaration.can_be_deferred
         self.defers_by_the_matcher = not origin.suits_the_fast_path
         self.last: tuple[Any, ValueTest | None] = (None, None)
 
     def test(self, tensor: Any, bounds: tuple[Any, ...]) -> ValueTest | None:
-        rank = len(tensor.shape) if self.has_axis else None
+        rank = len(getattr(tensor, "shape", ())) if self.needs_rank else None
         key = (bounds, rank, getattr(tensor, "dtype", None))
         known, test = self.last
         if key != known:
@@ -40,9 +41,16 @@ class Site:
                 raise NeedsMatcher
             if rank is not None and not self.clause.fits_rank(rank):
                 raise NeedsMatcher
+            if self._owes_a_warning(bounds, dtype):
+                raise NeedsMatcher
             test = self.clause.test(bounds, dtype, rank)
             self.last = key, test
         return test
+
+    def _owes_a_warning(self, bounds: tuple[Any, ...], dtype: str) -> bool:
+        spec, warned = self.origin.spec, self.origin.declaration.warned
+        is_narrow = narrow_dtypes.shortfall(spec, self.clause, bounds, dtype) is not None
+        return is_narrow and narrow_dtypes.place_of(spec, dtype) not in warned
 
 
 @machinery

@@ -63,19 +63,22 @@ class MatchState:
         self.violations: list[MatchViolation] = []
         self.open: list[Open] = []
         self.skipped: list[Skipped] = []
+        self.narrow: list[tuple[Seen, str, str]] = []  # a clause, and what the dtype cannot hold
         self.clauses: list[tuple[Seen, Clause]] = []  # these two wait for their sizes
         self.requirements: list[tuple[str, Operation]] = []
 
+    def _records(self) -> tuple[list[Any], ...]:
+        return self.seen, self.violations, self.open, self.skipped, self.narrow
+
     def mark(self) -> Mark:
-        lengths = len(self.seen), len(self.violations), len(self.open), len(self.skipped)
+        lengths = tuple(map(len, self._records()))
         waiting = (self.bindings.pending[:], self.clauses[:], self.requirements[:])
         return Mark(len(self.bindings.sizes), lengths, waiting)
 
     def roll_back(self, mark: Mark) -> None:
         while len(self.bindings.sizes) > mark.sizes:
             self.bindings.sizes.popitem()
-        records: tuple[list[Any], ...] = (self.seen, self.violations, self.open, self.skipped)
-        for record, length in zip(records, mark.lengths, strict=True):
+        for record, length in zip(self._records(), mark.lengths, strict=True):
             del record[length:]
         self.bindings.pending, self.clauses, self.requirements = (x[:] for x in mark.waiting)
 

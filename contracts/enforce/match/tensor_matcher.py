@@ -20,6 +20,7 @@ from tensor_contracts.backends.unknown import Unknown, apply
 from tensor_contracts.backends.value_tests import ValueTest
 from tensor_contracts.enforce.clauses.bad_values import find_bad_values
 from tensor_contracts.enforce.clauses.clause import ValueClause
+from tensor_contracts.enforce.clauses.narrow_dtypes import shortfall
 from tensor_contracts.enforce.clauses.registry import as_value_clause
 from tensor_contracts.enforce.declaration import SAME, Declaration
 from tensor_contracts.enforce.match import dtypes_and_devices
@@ -302,8 +303,13 @@ class TensorMatcher(MatchState):
             raise Undefined(f"it has rank {rank}")
         # A softmax in half precision stays that coarse once it is cast to float32.
         coarse = clause.has_tolerance and facts.dtype == "float32" and in_half_precision(facts)
-        if axis is not None and rank and axis % rank in facts.backend.split_axes(facts.value):
-            raise Unchecked(f"this process holds only a part of {clause.axis_words}")
+        if rank and not clause.elementwise:
+            _refuse_partial_rows(clause, facts)
+        if facts.framework != "python" and (
+            lacking := shortfall(seen.node, clause, bounds, facts.dtype)
+        ):
+            wanted = join(sentences.with_bounds(clause, seen.node, bounds))
+            self.narrow.append((seen, wanted, lacking))
         dtype = "bfloat16" if coarse else facts.dtype
         test = clause.test(bounds, dtype, rank)
         if test is None:
@@ -361,6 +367,20 @@ class TensorMatcher(MatchState):
                     self.skipped.append(
                         Skipped(what, seen, f"only the running graph knows if {name} is bound")
                     )
+
+
+def _refuse_partial_rows(clause: ValueClause, facts: Facts) -> None:
+    """Raise `Unchecked` unless the elements that `clause` judges together can be had together."""
+    shape = facts.shape or ()
+    spanned = clause.axes_spanned(len(shape))
+    if spanned and not set(spanned).isdisjoint(facts.backend.split_axes(facts.value)):
+        raise Unchecked(f"this process holds only a part of {clause.axis_words}")
+    if clause.skips_gaps and len(spanned) == 1 and RAGGED in shape[spanned[0] :]:
+        if shape.index(RAGGED) != len(shape) - 1 or spanned[0] != len(shape) - 1:
+            raise Unchecked(
+                "the clause holds only after a tensor's ragged axes, or along its only one if "
+                "that is the last"
+            )
 
 
 def device_asked(

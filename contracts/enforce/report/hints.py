@@ -22,7 +22,14 @@ _RULES = {
         shape_hints.grown_batch,
     ),
     "dtype": (value_hints.numpy_float64,),
-    "value": (value_hints.byte_range, value_hints.counted_from_one, value_hints.coarse_sums),
+    "value": (
+        value_hints.byte_range,
+        value_hints.counted_from_one,
+        value_hints.rounded_past_a_bound,
+        value_hints.coarse_sums,
+        value_hints.missing_logarithm,
+        value_hints.blended_labels,
+    ),
 }
 
 

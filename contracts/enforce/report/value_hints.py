@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from tensor_contracts.backends.digest import Digest
 from tensor_contracts.backends.provenance import came_from_numpy
 from tensor_contracts.enforce.clauses.bad_values import BadValues
 from tensor_contracts.enforce.clauses.clause import ValueClause
-from tensor_contracts.enforce.clauses.sums import Sums
-from tensor_contracts.enforce.clauses.within import Within, in_ranges
+from tensor_contracts.enforce.clauses.ranges import Range, in_ranges
+from tensor_contracts.enforce.clauses.sums import ExpSums, Sums
+from tensor_contracts.enforce.clauses.whole import Whole
+from tensor_contracts.enforce.clauses.within import Within
 from tensor_contracts.enforce.report.hint_case import Case
 from tensor_contracts.spec import dtypes
 
@@ -17,6 +21,9 @@ _LARGEST_PERCENTAGE = 100
 _MAX_CLASSES = 1000  # more are a vocabulary, where the id one too high is a token that was added
 _MAX_CLASSES_PER_LABEL_SEEN = 4
 _HALF_PRECISION_ERROR = 1e-2
+# How far a few operations may carry a value past a bound of 1. float64 is often cast from float32.
+_ROUNDING = {"float64": 1e-6, "float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2}
+_LEAST_TOLERANCE = 1e-6
 
 
 def numpy_float64(case: Case) -> str | None:
@@ -105,3 +112,66 @@ def coarse_sums(case: Case) -> str | None:
     if (array.astype("float32").view("uint32") % 2**13).any():
         return None
     return "The sums are nearly right. If they were made in half precision, check before the cast."
+
+
+def rounded_past_a_bound(case: Case) -> str | None:
+    """Every value at fault lies within rounding of a bound, and no tolerance is declared."""
+    found = _bad_values(case, Within)
+    if found is None or case.facts.dtype not in _ROUNDING:
+        return None
+    if any(isinstance(x, Whole) or getattr(x, "tolerance", None) for x in case.spec.clauses):
+        return None
+    ranges = found.test.numbers
+    outside = found.array[~in_ranges(found.array, ranges)].astype(float)
+    misses = _misses_by_rounding(outside, ranges, _ROUNDING[case.facts.dtype])
+    if not (outside.size and (misses < math.inf).all()):
+        return None
+    miss = float(misses.max())
+    tolerance = 10.0 ** math.ceil(math.log10(max(2 * miss, _LEAST_TOLERANCE)))
+    return (
+        f"{case.path} misses by only {miss:.2g}, which looks like rounding. To allow that, add "
+        f"'within {f'{tolerance:g}'.replace('e-0', 'e-')}' after the range."
+    )
+
+
+def _misses_by_rounding(values: Any, ranges: Sequence[Range], rounding: float) -> Any:
+    """How far each value is from a bound; infinity if that is more than rounding, or is 0."""
+    import numpy as np
+
+    misses = np.full(values.shape, math.inf)
+    for low, _, high, _ in ranges:
+        scale = min(1, high - low) or 1
+        for end in filter(math.isfinite, (low, high)):
+            gap = abs(values - end)
+            is_near = (gap > 0) & (gap <= rounding * max(abs(end), scale))
+            misses = np.where(is_near, np.minimum(gap, misses), misses)
+    return misses
+
+
+def missing_logarithm(case: Case) -> str | None:
+    """The values themselves have the sums that their exponentials should have."""
+    found = _bad_values(case, ExpSums)
+    if found is None or found.digest:
+        return None
+    array, (total, axis, tolerance) = found.array, found.test.numbers
+    if not (
+        array.size and (array >= 0).all() and (abs(array.sum(axis) - total) <= tolerance).all()
+    ):
+        return None
+    return f"{case.path} holds probabilities, not their logarithms. Did you mean log_softmax?"
+
+
+def blended_labels(case: Case) -> str | None:
+    """Most of an image is whole, and its fractions lie between whole values, as at an edge."""
+    found = _bad_values(case, Whole)
+    if found is None or found.digest or sum(size > 2 for size in found.array.shape) < 2:
+        return None
+    fractions, wholes = found.array[found.bad], found.array[~found.bad]
+    if fractions.size > wholes.size:
+        return None
+    if not wholes.min() < fractions.min() <= fractions.max() < wholes.max():
+        return None
+    return (
+        f"The fractions of {case.path} lie between whole values. If it is a mask that was resized "
+        "or rotated, use nearest-neighbour interpolation."
+    )
