@@ -153,7 +153,7 @@ def item_in_table(table: Any, key: Hashable) -> Any:
 
 def _attributes_of(record: Any) -> Iterable[tuple[Hashable, Any]]:
     cls: type = type(record)
-    fields, slots = _declared_attributes(cls)
+    fields, slots = declared_attributes(cls)
     if fields:
         # __post_init__ may add more. Private ones tend to repeat the fields, as a tensorclass's do.
         added = [name for name in getattr(record, "__dict__", ()) if not name.startswith("_")]
@@ -163,7 +163,7 @@ def _attributes_of(record: Any) -> Iterable[tuple[Hashable, Any]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _declared_attributes(cls: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def declared_attributes(cls: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The fields of a dataclass or attrs class, and the slots of any class."""
     fields = [one.name for one in getattr(cls, "__attrs_attrs__", ())]
     if dataclasses.is_dataclass(cls):

@@ -9,7 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tensor_contracts.backends.protocols.tensors import CPU, Backend, Facts, FastAccess
+from tensor_contracts.backends.protocols.tensors import (
+    CPU,
+    AttributePath,
+    Backend,
+    Facts,
+    FastAccess,
+)
 from tensor_contracts.backends.value_tests import RULES, ValueTest
 
 _least, _greatest = np.minimum.reduce, np.maximum.reduce
@@ -134,10 +140,13 @@ class NumPy(Backend):
         return Facts(value, self, self.name, dtype_name(value.dtype), value.shape, CPU)
 
     def fast_access(self, value: Any) -> FastAccess | None:
-        return FastAccess(device=None)
+        return FastAccess(device=None, contiguous=AttributePath("flags.c_contiguous"))
 
     def dtype_of(self, value: Any) -> str | None:
         return dtype_name(value) if isinstance(value, np.dtype) else None
+
+    def has_property(self, value: Any, word: str) -> bool:
+        return bool(value.flags.c_contiguous) if word == "contiguous" else word == "detached"
 
     def screen(self, tests: Sequence[tuple[Any, ValueTest]]) -> bool:
         for value, test in tests:

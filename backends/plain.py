@@ -32,6 +32,9 @@ class Scalars(Backend):
     def fast_access(self, value: Any) -> FastAccess | None:
         return FastAccess(dtype=None, device=None)
 
+    def has_property(self, value: Any, word: str) -> bool:
+        return word != "requires_grad"
+
     def size_of(self, value: Any) -> Any:
         if isinstance(value, complex):
             return None

@@ -9,6 +9,10 @@ its framework's operations. The leaves are:
     ("vector", *sizes)           a known number of sizes, in that form
     ("size", value)              a symbolic scalar that the caller passed
     ("holds", tensor, test)      whether the values pass a `ValueTest`
+    ("row", tensor, i)           the length of row `i` of a jagged tensor
+    ("first unlike", a, b)       the first row in which two jagged tensors differ
+
+In a shape with several runs, `i` and `j` may themselves be unknown.
 
 A vector has `VECTOR_LENGTH` entries, filled at the front with `ABSENT`. Operations on it work
 entry by entry, and ("all", condition) joins the results.
@@ -23,7 +27,7 @@ from typing import Any, NamedTuple
 
 from tensor_contracts.backends.digest import Pending
 
-LEAVES = ("axis", "rank", "axes", "size", "holds")
+LEAVES = ("axis", "rank", "axes", "size", "holds", "row", "first unlike")
 ABSENT = -1
 VECTOR_LENGTH = 64
 

@@ -47,6 +47,9 @@ class Keras(Backend):
             instance.train_function = instance.test_function = instance.predict_function = None
         return {}
 
+    def has_property(self, value: Any, word: str) -> bool:
+        return True  # a placeholder stands for any tensor
+
     def values_are(self, facts: Facts) -> str:
         return "absent"
 

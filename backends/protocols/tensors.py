@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tensor_contracts.backends.protocols.rows import Rows
 from tensor_contracts.backends.unknown import GraphBackend, Unknown
 from tensor_contracts.backends.value_tests import ValueTest
 
@@ -68,6 +69,10 @@ class FastAccess(NamedTuple):
     device: AttributePath | None = AttributePath("device")  # None if the framework has one device
     on_cpu: AttributePath | None = None  # a cheaper test than comparing devices
     recording: Callable[[], object] | None = None  # true while a graph is being recorded
+    # For `Backend.has_property`. Each is None if the type tells.
+    contiguous: AttributePath | None = None
+    requires_grad: AttributePath | None = None
+    records_gradients: Callable[[], object] | None = None  # false where none can be required
 
 
 class Unchecked(Exception):
@@ -136,6 +141,14 @@ class Backend(GraphBackend):
         "absent" that the tensor has none, as a placeholder has not.
         """
         return "here"
+
+    def has_property(self, value: Any, word: str) -> bool:
+        """Whether a tensor is "contiguous", "requires_grad" or "detached". May be `Unchecked`."""
+        raise Unchecked(f"it is a property of PyTorch, which a {type(value).__name__} lacks")
+
+    def rows_of(self, value: Any, axis: int) -> Rows:
+        """The rows of an axis that is `RAGGED`. May raise `Unchecked`, as may their methods."""
+        return Rows(())  # a placeholder has none
 
     def image_mode(self, value: Any) -> str:
         """The mode of an image, such as "RGB". Empty for a tensor that is no image."""

@@ -19,10 +19,19 @@ class DryRun:
     integer = "int64"  # the dtype that its users give indices
     takes_dict_subclasses = True
     traces = False
+    has_ragged_tensors = False
 
     def tensor(self, array: Any, dtype: str, device: Any) -> Any:
         """`array` as a tensor of `dtype`. `device` has a `kind` and a `number`, or is `None`."""
         return array if dtype == "string" else array.astype(dtype)
+
+    def ragged(self, tensor: Any, lengths: tuple[int, ...], like: Any) -> Any:
+        """`tensor` with axis 1 cut to `lengths`. `like` is an earlier one with them, or `None`."""
+        raise NotImplementedError
+
+    def requiring_grad(self, tensor: Any) -> Any:
+        """`tensor` with PyTorch's property `requires_grad`, if the framework has that."""
+        return tensor
 
     def beneath(self, target: Any) -> Any:
         """The model inside a wrapper that compiles or distributes it; else `None`."""

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensor_contracts.backends import numpy, tracing
+from tensor_contracts.backends.protocols.rows import Rows
 from tensor_contracts.backends.protocols.tensors import (
     RAGGED,
     AttributePath,
@@ -19,7 +20,7 @@ from tensor_contracts.backends.protocols.tensors import (
     FastAccess,
     Unchecked,
 )
-from tensor_contracts.backends.tensorflow import gradients, graph, private
+from tensor_contracts.backends.tensorflow import gradients, graph, private, rows
 from tensor_contracts.backends.unknown import Deferred, Unknown
 from tensor_contracts.backends.value_tests import ValueTest
 
@@ -78,11 +79,11 @@ class TensorFlow(Backend):
     def _sizes(self, value: Any, static: Any) -> tuple[Any, ...] | None:
         if static is None:
             return None
-        ragged, rows = set(), value
+        ragged, level = set(), value
         for axis in range(1, getattr(value, "ragged_rank", 0) + 1):
-            if rows.uniform_row_length is None:
+            if level.uniform_row_length is None:
                 ragged.add(axis)
-            rows = rows.values
+            level = level.values
         kind = None if isinstance(value, tf.IndexedSlices) else "ranked"
         return tuple(
             RAGGED
@@ -115,6 +116,9 @@ class TensorFlow(Backend):
 
     def values_are(self, facts: Facts) -> str:
         return "later" if _is_symbolic(facts.value) else "here"
+
+    def rows_of(self, value: Any, axis: int) -> Rows:
+        return rows.rows_of(self, value, axis)
 
     def screen(self, tests: Sequence[tuple[Any, ValueTest]]) -> bool:
         flags = []

@@ -36,6 +36,7 @@ class TensorFlow(DryRun):
     integer = "int32"
     takes_dict_subclasses = False
     traces = True
+    has_ragged_tensors = True
 
     def tensor(self, array: Any, dtype: str, device: Any) -> Any:
         def make() -> Any:
@@ -46,6 +47,9 @@ class TensorFlow(DryRun):
         kind = "GPU" if device.kind in ("cuda", "gpu") else device.kind.upper()
         with tf.device(f"{kind}:{device.number or 0}"):
             return tf.identity(make())
+
+    def ragged(self, tensor: Any, lengths: tuple[int, ...], like: Any) -> Any:
+        return tf.RaggedTensor.from_tensor(tensor, lengths=list(lengths))
 
     def holds_state(self, value: Any) -> bool:
         return isinstance(value, (tf.Module, tf.Variable, tf.random.Generator))

@@ -197,7 +197,7 @@ class _Builder:
 
     def shown(self, size: Unknown) -> Any:
         if size.op == "axes":
-            return self._shape(size.args[0])[size.args[1] : size.args[2]]
+            return self._run(*size.args)
         return self._size(size, tf.float64 if _needs_floats(size) else tf.int32)
 
     def _truth(self, condition: Unknown) -> Any:
@@ -253,14 +253,21 @@ class _Builder:
         if op == "rank":
             return tf.raw_ops.Size(input=shape)
         if op == "axes":
-            run = shape[where[0] : where[1]]
+            run = self._run(*leaf.args)
             return tf.concat([tf.fill([VECTOR_LENGTH], ABSENT), run], 0)[-VECTOR_LENGTH:]
+        if isinstance(where[0], Unknown):  # between two runs. Under a wrong rank it may lie outside
+            index = tf.clip_by_value(self._size(where[0]), 0, tf.size(shape))
+            return tf.concat([shape, [1]], 0)[index]
         if leaf.symbol == "ranked":
             rank = tensor.shape.rank
             return self._once(("sizes", id(tensor)), lambda: tf.unstack(shape, rank))[where[0]]
         # Padded, so that a wrong rank reaches its own Assert and no index fails before it.
         padding = [1] * (abs(where[0]) + 1)
         return tf.concat([shape, padding] if where[0] >= 0 else [padding, shape], 0)[where[0]]
+
+    def _run(self, tensor: Any, *ends: Any) -> Any:
+        start, stop = (self._size(end) if isinstance(end, Unknown) else end for end in ends)
+        return self._shape(tensor)[start:stop]
 
     def _shape(self, tensor: Any) -> Any:
         if isinstance(tensor, (tf.SparseTensor, tf.IndexedSlices)):

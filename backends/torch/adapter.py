@@ -12,7 +12,9 @@ import torch
 
 from tensor_contracts.backends import deferral, placeholders, tracing
 from tensor_contracts.backends.call_context import building_symbolically
+from tensor_contracts.backends.device_errors import is_device_error
 from tensor_contracts.backends.private_names import required
+from tensor_contracts.backends.protocols.rows import Rows
 from tensor_contracts.backends.protocols.tensors import (
     CPU,
     RAGGED,
@@ -23,12 +25,25 @@ from tensor_contracts.backends.protocols.tensors import (
     FastAccess,
     Unchecked,
 )
-from tensor_contracts.backends.torch import compiled_clauses, elements, graph, modules, private
+from tensor_contracts.backends.torch import (
+    compiled_clauses,
+    elements,
+    graph,
+    modules,
+    private,
+    rows,
+)
 from tensor_contracts.backends.unknown import Deferred, Unknown, evaluate
 from tensor_contracts.backends.value_tests import ValueTest
 
 _SYMBOLS = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
-_FAST = FastAccess(on_cpu=AttributePath("is_cpu"), recording=private.jit_tracing)
+_FAST = FastAccess(
+    on_cpu=AttributePath("is_cpu"),
+    recording=private.jit_tracing,
+    contiguous=AttributePath("is_contiguous", is_method=True),
+    requires_grad=AttributePath("requires_grad"),
+    records_gradients=torch.is_grad_enabled,
+)
 _leftmost_parameter = tracing.machinery(private.leftmost_parameter)
 
 
@@ -58,9 +73,9 @@ class Torch(Backend):
 
     def _shape(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         if tensor.is_nested and tensor.layout is torch.strided:
-            rows = tensor.unbind()
-            axes = (set(sizes) for sizes in zip(*(row.shape for row in rows), strict=True))
-            return (len(rows), *(sizes.pop() if len(sizes) == 1 else RAGGED for sizes in axes))
+            parts = tensor.unbind()
+            axes = (set(sizes) for sizes in zip(*(row.shape for row in parts), strict=True))
+            return (len(parts), *(sizes.pop() if len(sizes) == 1 else RAGGED for sizes in axes))
         shape: tuple[Any, ...] = tuple(tensor.shape)
         if building_symbolically():
             made_up = placeholders.made_up(shape)
@@ -141,6 +156,27 @@ class Torch(Backend):
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             raise Unchecked("values cannot be read while a CUDA graph is captured")
         return "here"
+
+    def has_property(self, value: Any, word: str) -> bool:
+        if not isinstance(value, torch.Tensor):  # a symbolic number
+            return word != "requires_grad"
+        if word == "detached":
+            return not value.requires_grad
+        if word == "requires_grad":
+            # Nothing can require one under no_grad, and vmap's wrapper hides that its tensor does.
+            beneath = private.layers_of(value)
+            return not torch.is_grad_enabled() or any(one.requires_grad for one in beneath)
+        if value.layout not in (torch.strided, torch.jagged):
+            return False
+        try:
+            return value.is_contiguous()
+        except RuntimeError as error:
+            if is_device_error(error):
+                raise
+            raise Unchecked(f"PyTorch cannot tell ({str(error).splitlines()[0][:80]})") from None
+
+    def rows_of(self, value: Any, axis: int) -> Rows:
+        return rows.rows_of(self, value, axis)
 
     def split_axes(self, value: Any) -> Sequence[int]:
         placements = getattr(value, "placements", ())

@@ -82,6 +82,7 @@ def _restoring(tensor: torch.Tensor) -> Undo:
 
 class Torch(DryRun):
     name = "torch"
+    has_ragged_tensors = True
 
     def tensor(self, array: Any, dtype: str, device: Any) -> Any:
         where = None
@@ -91,6 +92,18 @@ class Torch(DryRun):
             numbered = kind not in ("cpu", "meta") and device.number is not None
             where = torch.device(kind, device.number) if numbered else torch.device(kind)
         return torch.tensor(array, dtype=getattr(torch, dtype), device=where)
+
+    def ragged(self, tensor: Any, lengths: tuple[int, ...], like: Any) -> Any:
+        values = torch.cat([row[:length] for row, length in zip(tensor, lengths, strict=True)])
+        # Two jagged tensors can be added only if they have the very same offsets.
+        is_shared = like is not None and like.device == tensor.device
+        offsets = like.offsets() if is_shared else torch.tensor([0, *lengths]).cumsum(0)
+        return torch.nested.nested_tensor_from_jagged(
+            values, offsets.to(tensor.device), min_seqlen=min(lengths), max_seqlen=max(lengths)
+        )
+
+    def requiring_grad(self, tensor: Any) -> Any:
+        return tensor.requires_grad_().clone()  # a leaf would refuse to be changed in place
 
     def beneath(self, target: Any) -> Any:
         if isinstance(target, (nn.DataParallel, nn.parallel.DistributedDataParallel)):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tensor_contracts.backends.private_names import optional
-from tensor_contracts.backends.torch import compiled_clauses
+from tensor_contracts.backends.torch import compiled_clauses, rows
 from tensor_contracts.backends.unknown import OPERATORS, Deferred, Unknown
 from tensor_contracts.backends.value_tests import RULES, Numbers
 
@@ -80,6 +80,8 @@ def compute(made: Any) -> Any:
     if op == "holds":
         return holds(_as_tensor(made[1]), made[2], compute(made[3]))
     args = [compute(arg) for arg in made[1:]]
+    if op in ("row", "first unlike"):
+        return (rows.length_in_graph if op == "row" else rows.first_unlike_in_graph)(*args)
     if op == "tuple":
         return tuple(args)
     if any(isinstance(arg, torch.Tensor) for arg in args) and op in ("and", "or", "where"):

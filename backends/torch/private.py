@@ -45,6 +45,14 @@ def beneath_transforms(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
     return tensor, mapped
 
 
+def layers_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """`tensor`, and each tensor that `vmap` or `grad` has wrapped within it."""
+    layers = [tensor]
+    while is_wrapped(layers[-1]):
+        layers.append(required("torch._C._functorch:get_unwrapped")(layers[-1]))
+    return layers
+
+
 def outside_transforms() -> AbstractContextManager[Any]:
     """A context in which `grad` does not wrap what is computed."""
     context: AbstractContextManager[Any] = optional("torch._C:_DisableFuncTorch", nullcontext)()

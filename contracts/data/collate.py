@@ -89,7 +89,8 @@ class Collate:
         self._declares = checker.node != nodes.ANYTHING
         # Where nothing may differ, samples that stack with the first pass if it does.
         self._first_suffices = not (varying or checker.has_values) and not any(
-            isinstance(part, nodes.Tree) for part in nodes.descendants(checker.node)
+            isinstance(part, (nodes.Tree, nodes.Leaves)) or getattr(part, "properties", ())
+            for part in nodes.descendants(checker.node)
         )
         self._may_be_bare = self._first_suffices and not isinstance(checker.node, nodes.Each)
 

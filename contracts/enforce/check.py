@@ -37,7 +37,7 @@ def check(value: T, spec: SpecLike, /, *, name: str | None = None, **sizes: Any)
         value: A tensor, or a structure of them.
         spec: What it must be, such as "float[b d] finite".
         name: What a failure calls the value.
-        **sizes: Sizes that names in the spec must have.
+        **sizes: Sizes that names in the spec must have, and the flags that its conditions read.
 
     Returns:
         The value. In a TensorFlow graph, go on with this result: it has the declared static shape.
@@ -81,7 +81,7 @@ class Dims:
     """Sizes that several checks share. The first check to meet a name binds it.
 
     Args:
-        **sizes: Sizes that are known from the start.
+        **sizes: Sizes that are known from the start, and the flags that conditions read.
 
     Example:
         >>> dims = tc.Dims(c=10)

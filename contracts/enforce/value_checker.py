@@ -23,13 +23,16 @@ from tensor_contracts.enforce.match.bindings import Binding
 from tensor_contracts.enforce.report.unchecked import warn_unchecked
 from tensor_contracts.spec import name_checks
 from tensor_contracts.spec.errors import SpecError, did_you_mean
-from tensor_contracts.spec.structures import Written
+from tensor_contracts.spec.sizes import Read
+from tensor_contracts.spec.structures import Written, node_of
 
 Sizes = dict[str, Any]
 
 
 class Checker:
     """Checks values against the spec `form`. `given` names the sizes that each call passes.
+
+    Those of them that a condition in the spec reads are its `flags`, and may be any value.
 
     In a `sample`, Python numbers are 64-bit, and values are checked whatever `values_every` says.
 
@@ -41,7 +44,10 @@ class Checker:
 
     def __init__(self, form: Written, given: tuple[str, ...] = (), sample: bool = False) -> None:
         self.form, self.given = form, given
-        self.declaration = Declaration("", {"value": form}, given=given, sample=sample)
+        self.flags = name_checks.flags_of(node_of(form)) & set(given) if given else set()
+        self.declaration = Declaration(
+            "", {"value": form}, parameters=self.flags, given=given, sample=sample
+        )
         self.node = self.declaration.nodes["value"]
         self.has_values = self.declaration.has_value_clauses()
         self.schedule = EverySample() if sample else Schedule()
@@ -66,13 +72,20 @@ class Checker:
         index: int | None = None,
         context: tuple[Any, ...] = (),
         learn: bool = True,
+        found: dict[Read, Any] | None = None,
     ) -> tuple[Any, Sizes]:
-        """Hold `value` to the spec. Gives it, or its stand-in, and the sizes that it bound."""
+        """Hold `value` to the spec. Gives it, or its stand-in, and the sizes that it bound.
+
+        `found` has what the spec reads from its flags, if the caller has read that.
+        """
         schedule = schedule or self.schedule
-        verdict = Verdict(self.declaration, {}, schedule.due(), title, index, context)
+        found = reads.read_all(self.declaration.reads, sizes) if found is None else found
+        verdict = Verdict(self.declaration, found, schedule.due(), title, index, context)
         schedule.advance()
         bound, unusable = verdict.matcher.bindings.sizes, set()
         for key, given in sizes.items():
+            if not self.is_a_size(key):
+                continue
             size = self._as_given(key, given)
             parts = size if isinstance(size, tuple) else (size,)
             if not all(x.backend.is_in_reach(x) for x in parts if isinstance(x, Unknown)):
@@ -95,6 +108,10 @@ class Checker:
             if isinstance(key, str) and (sizes.get(key) is None or key in unusable)
         }
         return stand_in, new
+
+    def is_a_size(self, key: str) -> bool:
+        """Whether what is given as `key` is a size, and not only a flag."""
+        return key not in self.flags or any(key in use.names for use in self._uses)
 
     def _as_given(self, key: str, given: Any) -> Any:
         many = isinstance(given, (tuple, list)) or type(given).__name__ == "TensorShape"
@@ -134,7 +151,10 @@ class Checker:
 
     def _layout_of(self, value: Any, sizes: Mapping[str, Any]) -> Layout:
         planner, given = Planner(self.declaration, self._constants), Variable("sizes")
-        for key in self.given:
+        for read in self.declaration.reads:
+            flag = Item(given, self._constants.literal(read.root))
+            planner.add_read(read, flag, sizes[read.root])
+        for key in filter(self.is_a_size, self.given):
             planner.sizes.bind_given(key, Item(given, self._constants.literal(key)), sizes[key])
         planner.add_values([("value", self.node, Variable("value"), value)])
         bound = planner.sizes.bound_sizes(only_new=True) if self.tells_sizes else given
@@ -150,7 +170,7 @@ def checker_for(form: Written, given: tuple[str, ...], shared: bool) -> Checker:
     """The checker of `tc.check`; or of `Dims`, whose sizes are `shared` and so may go unused."""
     checker = Checker(form, given)
     checker.tells_sizes = shared
-    used = [name for use in checker._uses for name in use.names]
+    used = [name for use in checker._uses for name in use.names] + list(checker.flags)
     for key in () if shared else given:
         if key not in used:
             raise SpecError(f"The spec has no size named {key}.{did_you_mean(key, used)}")

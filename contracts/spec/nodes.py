@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
+from tensor_contracts.spec.conditions import Condition, show_condition
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.dtypes import DTypes
 from tensor_contracts.spec.sizes import Read, Size, show_size
@@ -26,6 +27,21 @@ class Axis(NamedTuple):
         marks = ("*" if self.many else "") + ("#" if self.broadcast else "")
         return marks + show_size(self.size)
 
+    @property
+    def is_per_item(self) -> bool:
+        """Whether it is a plain `?n`, which may differ from item to item and from row to row."""
+        plain = not (self.many or self.broadcast)
+        return plain and isinstance(self.size, str) and self.size[0] == "?"
+
+    @property
+    def takes_any_length(self) -> bool:
+        """Whether it is a run whose number of axes no name can fix: `...` or `*#batch`."""
+        return self.many and (self.size is None or self.broadcast)
+
+
+PROPERTIES = ("contiguous", "requires_grad", "detached")
+"""What a spec can ask of a tensor without reading its elements, after its shape."""
+
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
@@ -36,8 +52,11 @@ class TensorSpec:
     framework: str | None
     device: NamedDevice | Read | None
     clauses: tuple[Clause, ...]
-    many_at: int | None  # where in `axes` the `...` or `*batch` stands
+    many_at: int | None  # where in `axes` the first `...` or `*batch` stands
     text: str = field(compare=False)
+    properties: tuple[str, ...] = ()
+    runs_at: tuple[int, ...] = field(default=(), compare=False)  # of each run, if it has several
+    has_item_sizes: bool = field(default=False, compare=False)  # whether an axis is a `?n`
 
     @property
     def shape_text(self) -> str:
@@ -48,8 +67,12 @@ class TensorSpec:
         before_the_shape = re.match(r"""(?:'[^']*'|"[^"]*"|[^[])*""", self.text)
         return before_the_shape[0].strip() if before_the_shape else ""
 
+    @property
+    def least_rank(self) -> int:
+        return len(self.axes) - (len(self.runs_at) or self.many_at is not None)
+
     def takes_rank(self, rank: int) -> bool:
-        return rank == len(self.axes) if self.many_at is None else rank >= len(self.axes) - 1
+        return rank == len(self.axes) if self.many_at is None else rank >= self.least_rank
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +102,34 @@ class Each:
 
     item: Node
     length: Size | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Leaves:
+    """`Each(item, length, deep=True)`: every leaf of any nest of containers."""
+
+    item: Node
+    length: Size | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Conditional:
+    """`a if x else b if y else c`. It has one branch more than it has conditions."""
+
+    conditions: tuple[Condition, ...]
+    branches: tuple[Node, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """The branch of a `Conditional` that one call takes, with the condition that leads to it.
+
+    `guard` is that condition's truth, where only a running graph knows it.
+    """
+
+    inner: Node
+    condition: Condition
+    guard: Any = field(default=True, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,8 +169,8 @@ class Unread:
 
 
 Node: TypeAlias = (
-    TensorSpec | Instance | Items | Fields | Each | Either | Both | Own | Tree | Unread
-)
+    TensorSpec | Instance | Items | Fields | Each | Leaves | Either | Both | Own | Tree | Unread
+) | (Conditional | Branch)
 
 ANYTHING = Instance(object)
 NOTHING = Instance(type(None))
@@ -140,11 +191,33 @@ def children(node: Node) -> tuple[Node, ...]:
         return node.items
     if isinstance(node, Fields):
         return tuple(child for _, child in node.fields)
-    if isinstance(node, Each):
+    if isinstance(node, (Each, Leaves)):
         return (node.item,)
+    if isinstance(node, Conditional):
+        return node.branches
     if isinstance(node, Either):
         return node.options
     return node.parts if isinstance(node, Both) else (node.inner,)
+
+
+def with_children(node: Node, change: Callable[[Node], Node]) -> Node:
+    """`node`, with `change` applied to each node directly beneath it."""
+    old = children(node)
+    new = tuple(map(change, old))
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return node
+    if isinstance(node, Either):
+        return either(*new)
+    if isinstance(node, (Items, Both)):
+        return type(node)(new)
+    if isinstance(node, Fields):
+        return Fields(tuple(zip((key for key, _ in node.fields), new, strict=True)))
+    if isinstance(node, Conditional):
+        return replace(node, branches=new)
+    if isinstance(node, (Each, Leaves)):
+        return replace(node, item=new[0])
+    assert isinstance(node, (Own, Tree, Branch))
+    return replace(node, inner=new[0])
 
 
 def descendants(node: Node) -> Iterator[Node]:
@@ -164,10 +237,20 @@ def show(node: Node) -> str:
         return "..."
     if isinstance(node, Fields):
         return "{" + ", ".join(f"{key!r}: {show(child)}" for key, child in node.fields) + "}"
-    if isinstance(node, Each):
+    if isinstance(node, (Each, Leaves)):
         length = "" if node.length is None else f", {show_size(node.length)}"
-        return f"Each({show(node.item)}{length})"
-    shown = [show(child) for child in children(node)]
+        return f"Each({show(node.item)}{length}{', deep=True' * isinstance(node, Leaves)})"
+    if isinstance(node, Branch):
+        return f"{show(node.inner)} if {show_condition(node.condition)}"
+    shown = [
+        f"({show(child)})"
+        if isinstance(child, (Conditional, Branch)) and isinstance(node, (Conditional, Either))
+        else show(child)
+        for child in children(node)
+    ]
+    if isinstance(node, Conditional):
+        cases = zip(shown, map(show_condition, node.conditions), strict=False)
+        return "".join(f"{branch} if {condition} else " for branch, condition in cases) + shown[-1]
     if isinstance(node, Tree):
         return f"PyTree[{', '.join(filter(None, [shown[0], node.structure]))}]"
     if isinstance(node, Items):

@@ -1,4 +1,4 @@
-"""The parser of `dtype[shape] clauses | ...`."""
+"""The parser of `dtype[shape] clauses | ... if condition else ...`."""
 
 from __future__ import annotations
 
@@ -6,15 +6,26 @@ import functools
 
 from tensor_contracts.backends import registry
 from tensor_contracts.spec import devices, dtypes
+from tensor_contracts.spec.conditions import ConditionParser
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.dtypes import DTypes
 from tensor_contracts.spec.errors import SpecError, did_you_mean
-from tensor_contracts.spec.nodes import ANYTHING, NOTHING, Axis, Node, TensorSpec, either
+from tensor_contracts.spec.nodes import (
+    ANYTHING,
+    NOTHING,
+    PROPERTIES,
+    Axis,
+    Conditional,
+    Node,
+    TensorSpec,
+    either,
+)
 from tensor_contracts.spec.sizes import Read
 from tensor_contracts.spec.value_clauses import ClauseParser, known_clauses
 
 MAX_RANK = 64
 _CONTINUES_AN_AXIS = frozenset(("+", "-", "*", "//", "%", "**", "/", "(", ".", "="))
+_ENDS_AN_OPTION = ("", "|", "if", "else", ")")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -39,23 +50,49 @@ def _plain_dtypes(word: str) -> DTypes | None:
     return None if names is None else DTypes(names, ())
 
 
-class _Parser(ClauseParser):
+class _Parser(ClauseParser, ConditionParser):
+    _runs_at: tuple[int, ...] = ()  # in the shape just read, if it has several runs
+
     def spec(self) -> Node:
+        node = self._conditional()
+        if self.token:
+            self.finish(*{clause.word for clause in known_clauses().values()}, *PROPERTIES)
+        return node
+
+    def _conditional(self) -> Node:
+        conditions, branches = [], [self._alternatives()]
+        while self.token and self.accept("if"):
+            conditions.append(self.condition())
+            if not self.accept("else"):
+                raise self.error("Expected else. To allow anything otherwise, end with: else ...")
+            branches.append(self._alternatives())
+        return Conditional(tuple(conditions), tuple(branches)) if conditions else branches[0]
+
+    def _alternatives(self) -> Node:
         options = [self._option()]
         while self.accept("|"):
             options.append(self._option())
-        if self.token:
-            self.finish(*{clause.word for clause in known_clauses().values()})
         return options[0] if len(options) == 1 else either(*options)
 
     def _option(self) -> Node:
-        if self.following() in ("", "|") and self.token.lower() in ("none", "..."):
+        if self.token.lower() in ("none", "...") and self.following().lower() in _ENDS_AN_OPTION:
             return ANYTHING if self.take() == "..." else NOTHING
+        if self.token == "(" and self.has_word("if"):
+            self._descend()
+            self.take()
+            node = self._conditional()
+            self.expect(")", "to close (")
+            self._depth -= 1
+            return node
+        return self._tensor()
+
+    def _tensor(self) -> TensorSpec:
         first = self.index
         allowed, framework = (None, None) if self.token == "[" else self._dtypes()
         axes, many_at = self._shape()
         device = None
         clauses = []
+        properties: tuple[str, ...] = ()
         while self.token not in ("", "|"):
             if self.token == "@":
                 if device is not None:
@@ -66,11 +103,36 @@ class _Parser(ClauseParser):
                 self.take()
                 self.sizes, self.many_at = [axis.size for axis in axes], many_at
                 clauses.append(clause.parse(self))
+            elif self.token.lower() in PROPERTIES:
+                properties = self._with_property(properties, allowed)
             elif not (self.accept(",") or self.accept("and") or self.accept(";")):
                 self._refuse_bare_device()
                 break
         text = self.text_from(first)
-        return TensorSpec(axes, allowed, framework, device, tuple(clauses), many_at, text)
+        per_item = "?" in text and any(axis.is_per_item for axis in axes)
+        derived = self._runs_at, per_item
+        return TensorSpec(
+            axes, allowed, framework, device, tuple(clauses), many_at, text, properties, *derived
+        )
+
+    def _with_property(self, earlier: tuple[str, ...], allowed: DTypes | None) -> tuple[str, ...]:
+        properties = {*earlier, self.token.lower()}
+        if properties >= {"requires_grad", "detached"}:
+            raise self.error("No tensor both requires a gradient and is detached.")
+        if "requires_grad" in properties and allowed is not None and not allowed.like:
+            if allowed.names.isdisjoint(dtypes.GROUPS["inexact"]):
+                raise self.error("Only a float or a complex tensor can require a gradient.")
+        self.take()
+        return tuple(sorted(properties))
+
+    def axis(self) -> int:
+        name = "?" + self.following() if self.token == "?" else self.token
+        if self._runs_at and name in self.sizes[self._runs_at[0] : self._runs_at[-1] + 1]:
+            raise self.error(
+                f"{name} has no fixed place, with a run of axes on each side. "
+                "Name an axis before the first run or after the last, or give a number."
+            )
+        return super().axis()
 
     def _refuse_bare_device(self) -> None:
         if self.token.lower() in devices.KINDS:
@@ -145,22 +207,24 @@ class _Parser(ClauseParser):
             raise self._no_brackets()
         self.take()
         axes: list[Axis] = []
-        many_at = None
+        runs: list[int] = []
         while self.token != "]":
             if not self.token:
                 raise self.error("Expected ] to close the shape.")
             at, axis = self.index, self._axis()
             if axis.many:
-                if many_at is not None:
-                    raise self.error("A shape has one ... or *name at most.", at)
-                many_at = len(axes)
+                if axis.takes_any_length and any(axes[i].takes_any_length for i in runs):
+                    problem = "A shape has one ... or *#name at most, or it could be cut anywhere."
+                    raise self.error(problem, at)
+                runs.append(len(axes))
             axes.append(axis)
-            if len(axes) - (many_at is not None) > MAX_RANK:
+            if len(axes) - bool(runs) > MAX_RANK:
                 raise self.error(f"A shape has at most {MAX_RANK} axes.", at)
             if self.token == ",":
                 self.take()
         self.take()
-        return tuple(axes), many_at
+        self._runs_at = tuple(runs) if len(runs) > 1 else ()
+        return tuple(axes), runs[0] if runs else None
 
     def _axis(self) -> Axis:
         if self.token.isidentifier():

@@ -53,6 +53,10 @@ class Scanner:
     def following(self) -> str:
         return self._tokens[self.index + 1]
 
+    def has_word(self, word: str) -> bool:
+        """Whether any token of the text is `word`, in any letter case."""
+        return any(token.lower() == word for token in self._tokens)
+
     def start_of(self, index: int) -> int:
         """Where a token starts in the text. Few specs ask, so positions are found on demand."""
         if not self._starts:

@@ -12,7 +12,7 @@ Step: TypeAlias = tuple[str, str | int]
 class Read(NamedTuple):
     """A path into the call's arguments, and what is wanted of the value at its end."""
 
-    use: str  # "size", "sizes", "dtype" or "device"
+    use: str  # "size", "sizes", "dtype", "device", or one of `conditions.FLAG_USES`
     root: str
     steps: tuple[Step, ...] = ()
 

@@ -4,7 +4,7 @@ A spec's written form is a string, or a tuple that opens with a tag:
 
     ("items", a, b)   ("fields", (key, a), ...)   ("each", a, length)   ("either", a, b)
     ("both", a, b)    ("own", a)                  ("instance", cls)     ("tree", a, structure)
-    ("unchecked", why)
+    ("unchecked", why)                      ("leaves", a, length)
 
 It is hashable, it pickles, and `torch.compile` takes it as a constant.
 """
@@ -68,19 +68,27 @@ class Each(Spec):
     Args:
         spec: What each element must be. A name with `?` may have another size in each.
         length: The number of elements: a number, or a size such as "n".
+        deep: Whether the elements are the leaves of any nest of containers, or of a pytree.
 
     Example:
         >>> boxes = [np.zeros((2, 4)), np.zeros((5, 4))]
         >>> len(tc.check(boxes, tc.Each("float[?n 4]", length=2)))
         2
+        >>> weights = {"dense": {"kernel": np.ones((3, 2)), "bias": np.ones(2)}}
+        >>> tc.check(weights, tc.Each("float[...] finite", deep=True)) is weights
+        True
     """
 
     __module__ = "tensor_contracts"
 
-    def __init__(self, spec: SpecLike, length: str | int | None = None) -> None:
+    def __init__(
+        self, spec: SpecLike, length: str | int | None = None, *, deep: bool = False
+    ) -> None:
+        if type(deep) is not bool:
+            raise SpecError(f"deep is True or False, not {deep!r}.")
         if length is not None and type(length) not in (str, int):
             raise SpecError(f"The length of an Each is a size, such as 3 or 'n', not {length!r}.")
-        self._written = ("each", written(spec, 1), length)
+        self._written = ("leaves" if deep else "each", written(spec, 1), length)
         _validate(self._written)
 
 
@@ -144,7 +152,7 @@ def _structure(form: Written, depth: int) -> Node:
     if isinstance(form, str):
         return parse(form)
     tag, *parts = form
-    if tag in ("items", "fields", "each"):
+    if tag in ("items", "fields", "each", "leaves"):
         depth += 1
     if depth > MAX_NESTING:
         raise _too_deep()
@@ -156,9 +164,10 @@ def _structure(form: Written, depth: int) -> Node:
         return nodes.Tree(_structure(parts[0], depth), parts[1])
     if tag == "fields":
         return nodes.Fields(tuple((key, _structure(part, depth)) for key, part in parts))
-    if tag == "each":
+    if tag in ("each", "leaves"):
         free = str(parts[1]).strip().lower() in ("none", "_", "-1")
-        return nodes.Each(_structure(parts[0], depth), None if free else parse_size(str(parts[1])))
+        kind = nodes.Each if tag == "each" else nodes.Leaves
+        return kind(_structure(parts[0], depth), None if free else parse_size(str(parts[1])))
     inner = tuple(_structure(part, depth) for part in parts)
     if tag == "either":
         return nodes.either(*inner)
@@ -168,7 +177,7 @@ def _structure(form: Written, depth: int) -> Node:
 
 
 def _as_spec(form: Written) -> str:
-    is_spec = not isinstance(form, str) and form[0] in ("each", "either")
+    is_spec = not isinstance(form, str) and form[0] in ("each", "leaves", "either")
     return as_code(form) if is_spec else f"tc.Spec({as_code(form)})"
 
 
@@ -182,9 +191,9 @@ def as_code(form: Written) -> str:
         return f"({', '.join(map(as_code, parts))}{comma})"
     if tag == "fields":
         return "{" + ", ".join(f"{key!r}: {as_code(part)}" for key, part in parts) + "}"
-    if tag == "each":
+    if tag in ("each", "leaves"):
         length = "" if parts[1] is None else f", length={parts[1]!r}"
-        return f"tc.Each({as_code(parts[0])}{length})"
+        return f"tc.Each({as_code(parts[0])}{length}{', deep=True' * (tag == 'leaves')})"
     if tag == "either":
         return " | ".join([_as_spec(parts[0]), *map(as_code, parts[1:])])
     return repr(nodes.show(node_of(form)))  # only annotations make the other forms

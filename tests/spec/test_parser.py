@@ -57,7 +57,7 @@ MALFORMED = [
     ("float^(b, c)", "Did you mean float[b, c]?"),
     ("^", "square brackets"),
     ("float[b c^", "Expected ]"),
-    ("[... b ^*rest]", "one ... or *name"),
+    ("[... b ^*#rest]", "one ... or *#name"),
     ("[2^d]", "Did you mean 2*d?"),
     ("[h^/2]", "Did you mean //?"),
     ("[h//^0]", "divides by zero"),

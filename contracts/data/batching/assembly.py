@@ -11,7 +11,7 @@ from tensor_contracts.backends.containers import parts_of
 from tensor_contracts.data.batching.columns import Column, Level, Trail, kind_of
 from tensor_contracts.data.batching.padding import fill_at
 from tensor_contracts.data.batching.stacks import Stacks
-from tensor_contracts.enforce.match import container_access
+from tensor_contracts.enforce.match import container_access, nests
 from tensor_contracts.enforce.match.matcher import closeness
 from tensor_contracts.spec import nodes
 from tensor_contracts.spec.nodes import ANYTHING, Node, TensorSpec
@@ -38,6 +38,8 @@ class Assembly(Stacks):
         kind, one_type = kind_of(first.__class__), len(types) == 1
         if type(node) in _WRAPPERS:
             node = _option(node, next((value for value in column if value is not None), None))
+        while type(node) is nodes.Leaves and nests.is_leaf(first, node.item):
+            node = nodes.NOTHING if first is None else _option(node.item, first)
         if not one_type:
             self.uniform = False
             if len(set(map(kind_of, types))) > 1:
@@ -96,7 +98,7 @@ class Assembly(Stacks):
     def _mappings(self, node: Node, column: Column, trail: Trail, fill: Any) -> Any:
         first = column[0]
         declared = dict(node.fields) if type(node) is nodes.Fields else {}
-        rest = node.item if type(node) is nodes.Each else ANYTHING
+        rest = node.item if type(node) is nodes.Each else _beneath(node)
         try:
             columns = {key: [value[key] for value in column] for key in first}
         except KeyError:
@@ -132,7 +134,7 @@ class Assembly(Stacks):
         for name in names:
             part, inner = [getattr(v, name, None) for v in column], (*trail, ("attribute", name))
             if name in declared or any(value is not None for value in part):
-                field = declared.get(name, ANYTHING)
+                field = declared.get(name, _beneath(node))
                 parts[name] = self.gather(field, part, inner, fill_at(fill, name))
         if isinstance(first, tuple):
             return first._make(map(parts.get, names))  # type: ignore[attr-defined]
@@ -155,7 +157,7 @@ class Assembly(Stacks):
         items = node.items if type(node) is nodes.Items and len(node.items) == len(first) else None
         parts = []
         for i, part in enumerate(columns):
-            item = items[i] if items else ANYTHING
+            item = items[i] if items else _beneath(node)
             parts.append(self.gather(item, part, (*trail, ("item", i)), fill_at(fill, i)))
         if isinstance(first, tuple):
             return type(first)(*parts) if hasattr(first, "_fields") else parts
@@ -185,6 +187,11 @@ class Assembly(Stacks):
 
     def _declared(self, size: Size | None) -> int:
         return (size is not None and self.padding.length(size, self.sizes)) or 0
+
+
+def _beneath(node: Node) -> Node:
+    """The spec of a part that `node` does not name."""
+    return node if type(node) is nodes.Leaves else ANYTHING
 
 
 def _attributes(record: Any) -> list[str]:

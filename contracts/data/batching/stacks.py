@@ -10,7 +10,8 @@ from typing import Any
 from tensor_contracts.backends.registry import describe, stacker
 from tensor_contracts.data.batching.columns import Column, ColumnViolation, Level, Trail
 from tensor_contracts.data.batching.padding import Padding, holds
-from tensor_contracts.spec.nodes import Node, TensorSpec
+from tensor_contracts.spec.nodes import Axis, Node, TensorSpec
+from tensor_contracts.spec.runs import lengths_of
 from tensor_contracts.spec.sizes import Size
 
 _dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
@@ -63,7 +64,7 @@ class Stacks:
         if len(set(map(len, shapes))) > 1:
             self.refuse("rank", trail, shapes)
             return False
-        sizes = _sizes_by_axis(node, len(shapes[0]))
+        sizes = _sizes_by_axis(node, len(shapes[0]), self.sizes)
         in_lists = "ragged" in map(self.padding.role, sizes)
         for axis, size in enumerate(sizes):
             free = self.padding.role(size) or (in_lists and size is None)
@@ -75,7 +76,7 @@ class Stacks:
 
     def _uneven(self, spec: TensorSpec, column: Column, trail: Trail, fill: Any) -> Any:
         by_axis = list(zip(*map(_shape, column), strict=True))
-        sizes = _sizes_by_axis(spec, len(by_axis))
+        sizes = _sizes_by_axis(spec, len(by_axis), self.sizes)
         roles = list(map(self.padding.role, sizes))
         uneven = (not r and len(set(found)) > 1 for r, found in zip(roles, by_axis, strict=True))
         # Copying into a padded batch would broadcast without a word.
@@ -137,8 +138,14 @@ def _cut(column: Column, by_axis: list[Any], to: list[int | None]) -> tuple[Colu
     return column, list(zip(*map(_shape, column), strict=True))
 
 
-def _sizes_by_axis(node: Node, rank: int) -> list[Size | None]:
+def _sizes_by_axis(node: Node, rank: int, sizes: Mapping[str, Any]) -> list[Size | None]:
     if not (isinstance(node, TensorSpec) and node.takes_rank(rank)):
         return [None] * rank
+    if node.runs_at:
+        runs = {name: len(run) for name, run in sizes.items() if isinstance(run, tuple)}
+        lengths = lengths_of(node, lambda axis: runs.get(str(axis.size)))
+        cut = lengths and lengths.at_rank(rank)
+        pairs = zip(node.axes, cut, strict=True) if cut else [(Axis(None), rank)]
+        return [axis.size for axis, length in pairs for _ in range(length)]
     run = rank - len(node.axes) + 1
     return [axis.size for axis in node.axes for _ in range(run if axis.many else 1)]

@@ -11,16 +11,19 @@ from collections import deque
 from collections.abc import Generator, Mapping
 from typing import Any, Protocol
 
-from tensor_contracts.backends import registry
+from tensor_contracts.backends import containers, registry
 from tensor_contracts.enforce import frames
 from tensor_contracts.enforce.call import eager_call
 from tensor_contracts.enforce.call.declared_function import DeclaredFunction
 from tensor_contracts.enforce.call.parameters import MISSING
 from tensor_contracts.enforce.call.verdict import Verdict
+from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.errors import UncheckedWarning
 from tensor_contracts.enforce.match import container_access, reads
 from tensor_contracts.enforce.settings import settings
 from tensor_contracts.enforce.value_checker import checker_for
+from tensor_contracts.spec.conditions import ABSENCE, TRUTH
+from tensor_contracts.spec.sizes import Read
 from tensor_contracts.spec.structures import Written
 
 # Looked up on import, which Dynamo runs as ordinary Python. It could not trace the lookup.
@@ -66,8 +69,11 @@ def check(
         return {}
     if _is_off() and not shared:
         return {}
-    given = [(key, size) for key, size in sizes.items()]  # noqa: C416
-    bound = _tracer.at_trace_time(_judge_check, form, _copy(value, (form,)), name, given, shared)
+    paths, flags = _tracer.at_trace_time(_plan_check, form, list(sizes), shared)
+    found = [_read(sizes[root], use, steps) for use, root, steps in paths]
+    given = [(key, None if key in flags else size) for key, size in sizes.items()]
+    copy = _copy(value, (form,))
+    bound = _tracer.at_trace_time(_judge_check, form, copy, name, given, shared, found)
     return {
         key: tuple([_tracer.compute_size(one) for one in made])
         if many
@@ -112,7 +118,7 @@ def _copy(value: Any, forms: tuple[Written, ...]) -> Any:
         return value
     tagged = [f for f in forms if not isinstance(f, str) and f[0] not in ("instance", "unchecked")]
     each = tuple([form[1] for form in tagged if form[0] == "each"])
-    each += tuple([form for form in tagged if form[0] == "tree"])
+    each += tuple([form for form in tagged if form[0] in ("tree", "leaves")])
     items = [form[1:] for form in tagged if form[0] == "items"]
     fields = [field for form in tagged if form[0] == "fields" for field in form[1:]]
     if isinstance(value, Mapping):
@@ -128,7 +134,18 @@ def _copy(value: Any, forms: tuple[Written, ...]) -> Any:
             parts.append(_copy(listed[i], asked) if asked else None)
         return ("tuple" if isinstance(value, tuple) else "list", parts)
     is_sentinel = type(value) is object  # of which Dynamo cannot ask for an attribute
-    if not (tagged or is_sentinel) and hasattr(value, "shape") and hasattr(value, "dtype"):
+    deep = tuple([form for form in tagged if form[0] == "leaves"])
+    if deep and (parts := _tracer.at_trace_time(_fields_of, type(value))) is not None:
+        copies = [
+            (name, _copy(getattr(value, name, None), deep + _under(name, fields)))
+            for name in parts or list(value.__dict__)
+        ]
+        return ("object", type(value), copies)
+    if (
+        not (len(tagged) > len(deep) or is_sentinel)
+        and hasattr(value, "shape")
+        and hasattr(value, "dtype")
+    ):
         return (
             "object",
             type(value),
@@ -149,7 +166,7 @@ def _flat(forms: tuple[Written, ...]) -> tuple[Written, ...]:
     for form in forms:
         if isinstance(form, str):
             flat += () if form == "..." else (form,)
-        elif form[0] == "tree":
+        elif form[0] in ("tree", "leaves"):
             flat += (form, *_flat(form[1:2]))
         else:
             flat += _flat(form[1:]) if form[0] in ("either", "both", "own") else (form,)
@@ -166,6 +183,10 @@ def _read(value: Any, use: str, steps: tuple[Any, ...]) -> Any:
             value = reads.follow(value, step)
     except (AttributeError, IndexError, KeyError, TypeError):
         return ("unreadable",)
+    if use == ABSENCE:
+        return None if value is None else True
+    if use == TRUTH and not (_tracer.is_plain(value) and hasattr(value, "shape")):
+        return True if value else False  # noqa: SIM210 (Dynamo cannot call bool on all it can test)
     if use == "sizes" and isinstance(value, (tuple, list)):
         return ("tuple", tuple(value))
     anchor = _tracer.anchor(value, use) if use in ("dtype", "device") else None
@@ -178,11 +199,20 @@ def _read(value: Any, use: str, steps: tuple[Any, ...]) -> Any:
 
 
 class _Object(types.SimpleNamespace):
-    """Stands for an object of the class `_class`."""
+    """Stands for an object of the class `__stands_for__`, which is not among its attributes."""
+
+    __slots__ = ("__stands_for__",)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return self._class
+        return self.__stands_for__
+
+
+def _fields_of(cls: type) -> tuple[str, ...] | None:
+    """The declared attributes of a class whose instances hold leaves; `None` for any other."""
+    has_parts = containers.kind_of_type(cls) in ("record", "object")
+    names = sum(containers.declared_attributes(cls), ())
+    return tuple(dict.fromkeys(names)) if has_parts and (names or cls.__dictoffset__) else None
 
 
 def _restore(copy: Any) -> Any:
@@ -196,7 +226,9 @@ def _restore(copy: Any) -> Any:
     if tag == "mapping":
         return {key: _restore(item) for key, item in copy[1]}
     if tag == "object":
-        return _Object(_class=copy[1], **{key: _restore(item) for key, item in copy[2]})
+        made = _Object(**{key: _restore(item) for key, item in copy[2]})
+        made.__stands_for__ = copy[1]
+        return made
     return (tuple if tag == "tuple" else list)(map(_restore, copy[1]))
 
 
@@ -207,10 +239,14 @@ def _plan(contract: Traceable) -> tuple[Any, ...]:
     return contract.declared.needed, forms, declaration.reads, declaration.returns_form
 
 
+def _as_reads(declaration: Declaration, found: tuple[Any, ...]) -> dict[Read, Any]:
+    pairs = zip(declaration.reads, found, strict=True)
+    return {read: reads.as_read(read, _restore(copy)) for read, copy in pairs}
+
+
 def _judge(contract: Traceable, copies: tuple[Any, ...], found: tuple[Any, ...]) -> Verdict:
     declaration = contract.declared.declaration
-    pairs = zip(declaration.reads, found, strict=True)
-    verdict = Verdict(declaration, {r: reads.as_read(r, _restore(x)) for r, x in pairs}, True)
+    verdict = Verdict(declaration, _as_reads(declaration, found), True)
     named = zip(declaration.nodes.items(), copies, strict=True)
     verdict.judge([(name, node, _restore(copy)) for (name, node), copy in named], last=False)
     return verdict
@@ -220,11 +256,24 @@ def _judge_result(verdict: Verdict, copy: Any, is_item: bool) -> None:
     (eager_call.judge_item if is_item else eager_call.judge_result)(verdict, _restore(copy))
 
 
-def _judge_check(form: Written, copy: Any, name: str, given: tuple[Any, ...], shared: bool) -> Any:
+def _plan_check(form: Written, given: tuple[str, ...], shared: bool) -> tuple[Any, ...]:
+    checker = checker_for(form, given, shared)
+    return checker.declaration.reads, [key for key in given if not checker.is_a_size(key)]
+
+
+def _judge_check(
+    form: Written,
+    copy: Any,
+    name: str,
+    given: tuple[Any, ...],
+    shared: bool,
+    found: tuple[Any, ...],
+) -> Any:
     sizes = dict(given)
     checker = checker_for(form, tuple(sizes), shared)
+    read = _as_reads(checker.declaration, found)
     _, bound = checker.judge(
-        _restore(copy), sizes, name, lambda: "tc.check, in compiled code", learn=False
+        _restore(copy), sizes, name, lambda: "tc.check, in compiled code", learn=False, found=read
     )
     return [
         (key, True, list(map(_tracer.recipe_of_size, size)))

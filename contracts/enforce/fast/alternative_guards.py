@@ -56,7 +56,7 @@ class Exclusion:
     def tests(self, option: Node) -> list[Expression]:
         """What must be true for `option`, which the example does not fit, to stay ruled out."""
         example = self._example
-        if isinstance(option, (nodes.Own, nodes.Either)):
+        if isinstance(option, (nodes.Own, nodes.Either, nodes.Branch)):
             return [test for child in nodes.children(option) for test in self.tests(child)]
         if isinstance(option, nodes.Both):
             return self.tests(next(part for part in option.parts if not self._fits(part)))
@@ -104,7 +104,7 @@ class Exclusion:
             # Only `...` lets the fast path pass a rank other than the example's.
             if chosen.many_at is None or chosen.axes[chosen.many_at].size is not None:
                 return []
-            if option.many_at is None and len(option.axes) < len(chosen.axes) - 1:
+            if option.many_at is None and len(option.axes) < chosen.least_rank:
                 return []
         return [equal(length(along(access.shape, self._variable)), len(facts.shape))]
 

@@ -30,7 +30,7 @@ def resume(matcher: Matcher, arguments: dict[str, Any], progress: Progress) -> N
     matcher.values_now = matcher.values_later = False
     matcher.run((name, node, arguments[name]) for name, node in matcher.declaration.nodes.items())
     matcher.values_now, matcher.values_later = wanted
-    matcher.violations, matcher.open, matcher.skipped = [], [], []
+    matcher.violations, matcher.open, matcher.skipped, matcher.uncut = [], [], [], []
 
     bindings, walked = matcher.bindings, matcher.bindings.sizes
     bindings.sizes = {

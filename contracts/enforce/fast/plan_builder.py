@@ -57,11 +57,14 @@ class PlanBuilder:
         """Require the very type of `example`. The test goes in the gate if it can."""
         if self._types.get(name) is not type(example):
             self._types[name] = type(example)
-            test = self.constants.same_type(name, example)
-            if isinstance(name, Local):
-                self.require(test)
-            else:
-                self._gate.append(test)
+            self.require_early(name, self.constants.same_type(name, example))
+
+    def require_early(self, name: Name, test: Expression) -> None:
+        """Require a test of `name` that cannot raise. For a parameter it goes in the gate."""
+        if isinstance(name, Local):
+            self.require(test)
+        else:
+            self._gate.append(test)
 
     def require_not_recording(self, is_recording: Callable[[], object]) -> None:
         self._recording[self.constants.add(is_recording)] = None

@@ -10,6 +10,7 @@ import copy
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+from tensor_contracts.backends.registry import backend_of, describe
 from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.fast.alternative_guards import Exclusion, type_decides
 from tensor_contracts.enforce.fast.constants import Constants
@@ -23,6 +24,8 @@ from tensor_contracts.enforce.fast.plan import (
     Local,
     Name,
     NoFastPath,
+    Not,
+    Operation,
     Plan,
     equal,
     length,
@@ -31,11 +34,12 @@ from tensor_contracts.enforce.fast.plan import (
 from tensor_contracts.enforce.fast.plan_builder import PlanBuilder
 from tensor_contracts.enforce.fast.size_guards import SizePlanner
 from tensor_contracts.enforce.fast.tensor_guards import Reference, TensorPlanner
-from tensor_contracts.enforce.match import container_access
+from tensor_contracts.enforce.match import branches, container_access, nests
 from tensor_contracts.enforce.match.matcher import FITS, closeness, length_of
 from tensor_contracts.enforce.match.places import Place
-from tensor_contracts.enforce.match.reads import follow
+from tensor_contracts.enforce.match.reads import as_read, follow
 from tensor_contracts.spec import nodes
+from tensor_contracts.spec.conditions import ABSENCE, FLAG_USES
 from tensor_contracts.spec.nodes import Axis, Node, TensorSpec
 from tensor_contracts.spec.sizes import Read
 
@@ -74,15 +78,39 @@ class Planner:
             else:
                 value = Item(value, self._constants.literal(key))
         name, reads = self.builder.assign(value), self.sizes.bindings.reads
-        if example is None or read.use in ("dtype", "device"):
+        if read.use in FLAG_USES:
+            reads[read] = self._flag(read, name, example)
+        elif example is None or read.use in ("dtype", "device"):
             self.builder.require_type(name, example)
             self._tensors.references[read] = Reference(name, example)
             reads[read] = None
         else:
             reads[read] = self.sizes.number(name, example, many=read.use == "sizes")
 
+    def _flag(self, read: Read, name: Name, example: Any) -> bool:
+        """Require the flag to be as it is in the example, and give its truth."""
+        builder, truth = self.builder, as_read(read, example)
+        if not isinstance(truth, bool):
+            raise NoFastPath
+        if example is None or (read.use != ABSENCE and type(example) is bool):
+            builder.require_early(name, Operation("is", (name, example)))
+        elif read.use == ABSENCE:
+            builder.require_early(name, Operation("is not", (name, None)))
+        else:
+            access = backend_of(example).fast_access(example)
+            if access is None and describe(example) is not None:
+                raise NoFastPath
+            if access is not None and access.recording is not None:
+                builder.require_not_recording(access.recording)
+            builder.require_type(name, example)
+            builder.require(name if truth else Not(name))
+        return truth
+
     def add_values(self, values: Iterable[tuple[str, Node, Expression, Any]]) -> None:
         """Plan all the values, each given as its name, its spec, where it is and its example."""
+        reads = self.sizes.bindings.reads
+        if branches.has_flags(reads):
+            values = [(name, branches.choose(node, reads), *rest) for name, node, *rest in values]  # type: ignore[misc]
         # Those with loops come last, when the others have bound their names.
         for name, node, value, example in sorted(values, key=lambda one: _has_loop(one[1])):
             self._walk(node, value, example, Place(name))
@@ -115,6 +143,10 @@ class Planner:
     def _walk(self, node: Node, value: Expression, example: Any, place: Place) -> None:
         if node == nodes.ANYTHING:
             return
+        if isinstance(node, nodes.Branch):
+            return self._walk(node.inner, value, example, place)
+        if isinstance(node, nodes.Leaves):
+            return self._leaves(node, value, example, place)
         if closeness(node, example, self._sample) < FITS:
             raise NoFastPath
         name = self.builder.assign(value)
@@ -183,24 +215,46 @@ class Planner:
         if not length_of(example):
             return builder.require(equal(count, 0))
         pairs = method_call(name, "items") if is_mapping else Call(Constant("enumerate"), (name,))
+        self._loop(node, pairs, next(iter(container_access.entries(example)))[1], place)
+
+    def _leaves(self, node: nodes.Leaves, value: Expression, example: Any, place: Place) -> None:
+        if nests.is_structure(node.item):
+            raise NoFastPath
+        found = nests.leaves_of(example)
+        pairs = self.builder.assign(self._constants.call(nests.leaves_of, value))
+        if node.length is not None:
+            self.sizes.add_length(node, Axis(node.length), length(pairs), place)
+        if found:
+            self._loop(node, pairs, found[0][1], place)
+        else:
+            self.builder.require(Not(pairs))
+
+    def _loop(
+        self, node: nodes.Each | nodes.Leaves, pairs: Expression, first: Any, place: Place
+    ) -> None:
+        builder = self.builder
         entries = builder.assign(method_call(pairs, "__iter__"))
-        first = next(iter(container_access.entries(example)))[1]
         # The first item binds the names, and a loop compares the other items with them.
         key, item = builder.unpack(method_call(entries, "__next__"), 2)
-        self._item(node.item, key, item, first, place)
+        self._item(node, key, item, first, place)
         with builder.for_each(entries) as (key, item), self._tensors.in_loop():
-            self._item(node.item, key, item, first, place)
+            self._item(node, key, item, first, place)
 
-    def _item(self, node: Node, key: Local, item: Local, example: Any, container: Place) -> None:
-        sizes, place = self.sizes, container.at("item", key, in_each=True)
+    def _item(
+        self, node: nodes.Each | nodes.Leaves, key: Local, item: Local, example: Any, at: Place
+    ) -> None:
+        sizes, place = self.sizes, at.at("item", key, in_each=True)
         sizes.settle()
         earlier, waiting = set(sizes.bindings.sizes), sizes.waiting()
-        self._walk(node, item, example, place)
+        self._walk(node.item, item, example, place)
         sizes.settle()
         if any(now > before for now, before in zip(sizes.waiting(), waiting, strict=True)):
             raise NoFastPath  # the item's locals will be gone by the time that the name is bound
-        sizes.release_item_names(earlier, container, place)
+        position: Any = place.position
+        if isinstance(node, nodes.Leaves):  # whose key is a trail
+            position = Operation("+", (position[:-1], self._constants.call(nests.position_of, key)))
+        sizes.release_item_names(earlier, at, place, position)
 
 
 def _has_loop(node: Node) -> bool:
-    return any(isinstance(part, nodes.Each) for part in nodes.descendants(node))
+    return any(isinstance(part, (nodes.Each, nodes.Leaves)) for part in nodes.descendants(node))

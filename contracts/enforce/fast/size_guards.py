@@ -29,7 +29,9 @@ from tensor_contracts.enforce.fast.plan import (
     RequireShape,
 )
 from tensor_contracts.enforce.fast.plan_builder import PlanBuilder
+from tensor_contracts.enforce.match import runs
 from tensor_contracts.enforce.match.bindings import Binding, Bindings, Claim
+from tensor_contracts.enforce.match.match_state import Uncut
 from tensor_contracts.enforce.match.places import Place, Seen
 from tensor_contracts.enforce.match.tensor_matcher import claims_on
 from tensor_contracts.enforce.report.postponed import Postponed
@@ -57,6 +59,8 @@ class SizePlanner:
         self._builder, self._constants = builder, builder.constants
         self.bindings, self.requirements = Bindings({}), list(requirements)
         self._clauses: list[_WaitingClause] = []
+        self._uncut: list[Uncut] = []
+        self._in_each: dict[Size | None, bool] = {}  # for each `?n`, whether it lies in an Each
 
     def for_result(self, builder: PlanBuilder) -> SizePlanner:
         """A planner that starts with what this one has bound, and leaves this one unchanged."""
@@ -64,6 +68,7 @@ class SizePlanner:
         planner.bindings.reads = self.bindings.reads
         planner.bindings.sizes = dict(self.bindings.sizes)
         planner.bindings.pending = list(self.bindings.pending)
+        planner._in_each = dict(self._in_each)
         return planner
 
     def number(self, name: Name, example: object, many: bool) -> Any:
@@ -84,8 +89,11 @@ class SizePlanner:
 
     def add_shape(self, spec: TensorSpec, shape: Expression, rank: int, place: Place) -> None:
         """Plan the axes of `spec`, for a tensor like an example of this `rank`."""
-        at = spec.many_at
-        any_rank = at is not None and spec.axes[at].size is None
+        at, in_each = spec.many_at, bool(place.position)
+        for axis in spec.axes if spec.has_item_sizes else ():
+            if axis.is_per_item and self._in_each.setdefault(axis.size, in_each) != in_each:
+                raise NoFastPath  # only the matcher compares the rows of a tensor with a list
+        any_rank = at is not None and not spec.runs_at and spec.axes[at].size is None
         if any_rank and len(spec.axes) == 1:
             return
         known = tuple(self._known(axis, place) for axis in spec.axes)
@@ -97,8 +105,11 @@ class SizePlanner:
             self.add_axes(spec, self._builder.unpack(shape, rank), place)
 
     def add_axes(self, spec: TensorSpec, sizes: tuple[Name, ...], place: Place) -> None:
-        for claim in claims_on(spec, tuple(map(_size_in, sizes)), _seen_at(place, spec)):
+        shape, seen = tuple(map(_size_in, sizes)), _seen_at(place, spec)
+        for claim in claims_on(spec, shape, seen):
             self.bindings.claim(claim)
+        if spec.runs_at:
+            self._uncut.append(Uncut(spec, shape, seen))
 
     def add_length(self, node: Node, axis: Axis, length: Expression, place: Place) -> None:
         size = _size_in(self._builder.assign(length))
@@ -111,13 +122,15 @@ class SizePlanner:
             origin = Postponed(declaration, declaration.title, place, spec, clause)
             self._clauses.append(_WaitingClause(tensor, facts, origin))
 
-    def waiting(self) -> tuple[int, int]:
-        """How many axes and how many clauses wait for a name."""
-        return len(self.bindings.pending), len(self._clauses)
+    def waiting(self) -> tuple[int, int, int]:
+        """How many axes, how many clauses and how many shapes wait for a name."""
+        return len(self.bindings.pending), len(self._clauses), len(self._uncut)
 
     def settle(self) -> None:
         """Add the guards of every axis, requirement and clause whose names are bound."""
         conditions = [comparison.condition for comparison in self.bindings.settle()]
+        while self._uncut and self._cut():
+            conditions += [comparison.condition for comparison in self.bindings.settle()]
         requirements, self.requirements = self.requirements, []
         for text, comparison in requirements:
             condition = self.bindings.value_of(comparison, Place(""))
@@ -134,10 +147,12 @@ class SizePlanner:
         self.settle()
         if self._bind_awaited_broadcasts():
             self.settle()
-        if self._clauses:
+        if self._clauses or self._uncut:
             raise NoFastPath
 
-    def release_item_names(self, earlier: set[Hashable], container: Place, item: Place) -> None:
+    def release_item_names(
+        self, earlier: set[Hashable], container: Place, item: Place, item_position: Expression
+    ) -> None:
         """Unbind the names that hold for only one item of an `Each`, and are not `earlier`."""
         for key in [key for key in self.bindings.sizes if key not in earlier]:
             if not isinstance(key, tuple):
@@ -147,6 +162,9 @@ class SizePlanner:
                 continue
             size = self.expression(self.bindings.sizes.pop(key).size)
             if owner is None:  # a ?n, which another Each may share
+                if self._in_each.setdefault(name, True) is False:
+                    raise NoFastPath
+                position = item_position if position == item.position else position
                 shared_key = (self._constants.literal(name), None, position)
                 self._builder.add(RequireItemSize(shared_key, size))
             elif name.startswith("?"):
@@ -189,6 +207,20 @@ class SizePlanner:
         if size.op == "where":
             return Choice(*operands)
         raise NoFastPath
+
+    def _cut(self) -> bool:
+        """Claim the axes of each waiting shape that can now be cut. Says whether there was one."""
+        waiting, self._uncut = self._uncut, []
+        for uncut in waiting:
+            lengths = runs.lengths_in(uncut, self.bindings)
+            if lengths is None:
+                self._uncut.append(uncut)
+            elif (cut := lengths.at_rank(len(uncut.shape or ()))) is None:
+                raise NoFastPath
+            else:
+                for claim in runs.claims_between(uncut, cut):
+                    self.bindings.claim(claim)
+        return len(self._uncut) < len(waiting)
 
     def _known(self, axis: Axis, place: Place) -> Any:
         """The size of a plain axis, if it is a number or an earlier axis has its name."""

@@ -11,9 +11,11 @@ from tensor_contracts.backends.registry import backend_of, describe
 from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.fast import guard_functions
 from tensor_contracts.enforce.fast.plan import (
+    Call,
     Expression,
     Name,
     NoFastPath,
+    Not,
     Operation,
     RequireDtype,
     either,
@@ -87,7 +89,21 @@ class TensorPlanner:
                 self._named_dtype(spec, tensor)
             else:
                 self._same_dtype(tensor, self.references[spec.dtypes.like[0]])
+        for word in spec.properties:
+            self._property(word, tensor)
         self._sizes.add_clauses(self._declaration, spec, name, facts, place)
+
+    def _property(self, word: str, tensor: _Tensor) -> None:
+        name, facts, access = tensor
+        if not facts.backend.has_property(facts.value, word):
+            raise NoFastPath
+        path = access.contiguous if word == "contiguous" else access.requires_grad
+        if path is None:
+            return
+        test = along(path, name)
+        if word == "requires_grad" and access.records_gradients is not None:
+            test = either(test, Not(Call(self._constants.add(access.records_gradients))))
+        self._builder.require(Not(test) if word == "detached" else test)
 
     def _named_dtype(self, spec: TensorSpec, tensor: _Tensor) -> None:
         """Accept the dtypes that the matcher has passed for this spec and this type of tensor."""

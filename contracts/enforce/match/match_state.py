@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from tensor_contracts.backends.protocols.tensors import RAGGED
 from tensor_contracts.backends.unknown import Unknown
 from tensor_contracts.enforce.clauses.bad_values import BadValues
 from tensor_contracts.enforce.clauses.clause import ValueClause
-from tensor_contracts.enforce.match.bindings import Bindings
+from tensor_contracts.enforce.match.bindings import Bindings, Claim
+from tensor_contracts.enforce.match.branches import remark_on
 from tensor_contracts.enforce.match.places import MatchViolation, Seen, join, show_value
-from tensor_contracts.spec.nodes import show
+from tensor_contracts.spec.nodes import TensorSpec, show
 from tensor_contracts.spec.sizes import Operation, Read
 from tensor_contracts.spec.value_clauses import Clause
 
@@ -46,6 +48,14 @@ class Skipped(NamedTuple):
     why: str
 
 
+class Uncut(NamedTuple):
+    """A shape that waits for the lengths of its runs. The axes at its ends are claimed already."""
+
+    spec: TensorSpec
+    shape: tuple[Any, ...] | None
+    seen: Seen
+
+
 class Mark(NamedTuple):
     """A point in a match that `roll_back` can return to."""
 
@@ -66,13 +76,15 @@ class MatchState:
         self.narrow: list[tuple[Seen, str, str]] = []  # a clause, and what the dtype cannot hold
         self.clauses: list[tuple[Seen, Clause]] = []  # these two wait for their sizes
         self.requirements: list[tuple[str, Operation]] = []
+        self.uncut: list[Uncut] = []
+        self.rows: list[Claim] = []  # each `?n` on a ragged axis, or on any outside an Each
 
     def _records(self) -> tuple[list[Any], ...]:
-        return self.seen, self.violations, self.open, self.skipped, self.narrow
+        return self.seen, self.violations, self.open, self.skipped, self.rows, self.narrow
 
     def mark(self) -> Mark:
         lengths = tuple(map(len, self._records()))
-        waiting = (self.bindings.pending[:], self.clauses[:], self.requirements[:])
+        waiting = (self.bindings.pending[:], self.clauses[:], self.requirements[:], self.uncut[:])
         return Mark(len(self.bindings.sizes), lengths, waiting)
 
     def roll_back(self, mark: Mark) -> None:
@@ -80,7 +92,24 @@ class MatchState:
             self.bindings.sizes.popitem()
         for record, length in zip(self._records(), mark.lengths, strict=True):
             del record[length:]
-        self.bindings.pending, self.clauses, self.requirements = (x[:] for x in mark.waiting)
+        waiting = [one[:] for one in mark.waiting]
+        self.bindings.pending, self.clauses, self.requirements, self.uncut = waiting
+
+    def claim_all(self, claims: Iterable[Claim]) -> None:
+        """Take claims that may be on a ragged axis, or on the rows of a tensor."""
+        for claim in claims:
+            axis, actual, seen, _ = claim
+            is_ragged = RAGGED in (actual if isinstance(actual, tuple) else (actual,))
+            if axis.is_per_item and (is_ragged or not seen.place.position):
+                self.rows.append(claim)
+            if not is_ragged:
+                self.bindings.claim(claim)
+            elif axis.size is not None and not axis.is_per_item:
+                sentence = (
+                    f"{seen.place} is ragged where it has {axis}. "
+                    "Only _ matches that, or a name with ?, which has a size for each row."
+                )
+                self.add_violation("shape", seen, sentence, str(axis), RAGGED)
 
     def add_violation(
         self,
@@ -95,6 +124,7 @@ class MatchState:
         if len(self.violations) < MAX_VIOLATIONS:
             expected = show(seen.declared) if expected is None else expected
             actual = show_value(seen.value, seen.facts) if actual is None else actual
+            sentence += remark_on(seen.declared)
             self.violations.append(MatchViolation(kind, seen, sentence, expected, actual, evidence))
 
     def add_bad_values(
@@ -118,6 +148,7 @@ class MatchState:
         """Record a violation if `condition` is false, or leave it to the graph if it is unknown."""
         truth = condition.backend.decide(condition) if isinstance(condition, Unknown) else condition
         if truth is None:
+            message = (*message, remark) if (remark := remark_on(seen.declared)) else message
             self.open.append(Open(condition, kind, seen, message, gives, clause))
         elif not truth:
             self.add_violation(kind, seen, join(message), **details)

@@ -11,14 +11,24 @@ from tensor_contracts.backends.device_errors import is_device_error
 from tensor_contracts.backends.protocols.tensors import Facts, Unchecked
 from tensor_contracts.backends.registry import describe, trees
 from tensor_contracts.backends.unknown import Unknown, apply, fold
-from tensor_contracts.enforce.match import container_access, dtypes_and_devices
+from tensor_contracts.enforce.match import (
+    branches,
+    container_access,
+    dtypes_and_devices,
+    nests,
+    rows,
+    runs,
+)
 from tensor_contracts.enforce.match.bindings import Binding, Claim
 from tensor_contracts.enforce.match.match_state import MAX_VIOLATIONS, Mark, Open, Skipped
 from tensor_contracts.enforce.match.places import Place, Seen, show_value
+from tensor_contracts.enforce.match.reads import Undecided, Unreadable
 from tensor_contracts.enforce.match.tensor_matcher import TensorMatcher
 from tensor_contracts.spec import nodes
+from tensor_contracts.spec.conditions import show_condition
 from tensor_contracts.spec.errors import did_you_mean
 from tensor_contracts.spec.nodes import Axis, Node, TensorSpec
+from tensor_contracts.spec.sizes import Size
 
 _MAX_LOOKAHEAD = 8  # choices; past that, each takes the first alternative that fits so far
 _MAX_TRIALS = 2000
@@ -65,7 +75,7 @@ def closeness(node: Node, value: Any, sample: bool = False) -> int:
     if isinstance(node, nodes.Each):
         has_items = container_access.is_collection(value) or container_access.is_table(value)
         return FITS if has_items else 0
-    if isinstance(node, (nodes.Tree, nodes.Unread)):
+    if isinstance(node, (nodes.Tree, nodes.Leaves, nodes.Unread)):
         return FITS
     scores = [closeness(child, value, sample) for child in nodes.children(node)]
     return max(scores) if isinstance(node, nodes.Either) else min(scores)
@@ -113,15 +123,23 @@ class Matcher(TensorMatcher):
     def run(self, values: Iterable[tuple[str, Node, Any]]) -> None:
         self._choices: list[Choice] = []
         self._structures: list[tuple[Seen, list[str], Any]] = []
+        reads, bound, named_rows = self.bindings.reads, len(self.bindings.sizes), len(self.rows)
+        has_flags = bool(reads) and branches.has_flags(reads)
         for name, node, value in values:
-            self._walk(node, value, Place(name))
+            self._walk(branches.choose(node, reads) if has_flags else node, value, Place(name))
         self._finish()
+        if self.rows and not self.building:
+            rows.compare_rows(self, bound, named_rows)
+            if len(self.violations) == 0:
+                self.settle()
 
     def _finish(self) -> None:
         choices, self._choices = self._choices, []
         if self._structures:
             self._compare_structures()
         self.settle()
+        if self.uncut:
+            runs.refuse_what_no_cut_fits(self)
         self._resolve(choices)
 
     def _walk(self, node: Node, value: Any, place: Place, declared: Node | None = None) -> None:
@@ -129,7 +147,7 @@ class Matcher(TensorMatcher):
         if isinstance(node, TensorSpec):
             self._tensor(node, Seen(place, node, declared, value, None))
         elif isinstance(node, nodes.Either):
-            self._either(node, value, place)
+            self._either(node, value, place, declared)
         elif isinstance(node, nodes.Own):
             self._walk(node.inner, value, place._replace(owner=str(place)))
         elif isinstance(node, nodes.Both):
@@ -142,6 +160,10 @@ class Matcher(TensorMatcher):
             self.skipped.append(Skipped("the annotation of", seen, node.why))
         elif isinstance(node, nodes.Tree):
             self._tree(node, Seen(place, node, declared, value, None))
+        elif isinstance(node, nodes.Leaves):
+            self._leaves(node, Seen(place, node, declared, value, None))
+        elif isinstance(node, nodes.Branch):
+            self._branch(node, Seen(place, node, node, value, None))
         elif closeness(node, value) < FITS:
             self._wrong_kind(node, declared, value, place)
         elif isinstance(node, nodes.Items):
@@ -185,17 +207,53 @@ class Matcher(TensorMatcher):
         raised = f"{type(error).__name__}: {str(error)[:100]}"
         self.add_violation("type", seen, f"{seen.place} cannot be read ({raised}).")
 
+    def _branch(self, node: nodes.Branch, seen: Seen) -> None:
+        guard, condition = node.guard, show_condition(node.condition)
+        if isinstance(guard, Unreadable):
+            sentence = f"The spec of {seen.place} depends on {condition}, which cannot be read"
+            seen.declared = nodes.ANYTHING
+            return self.add_violation("type", seen, f"{sentence} ({guard.reason}).", condition)
+        if isinstance(guard, Undecided) and not self.building:
+            why = f"{guard.reason}. Any branch passes"
+            self.skipped.append(Skipped("the condition in the spec of", seen, why))
+        elif isinstance(guard, Unknown) and not self.building:
+            message = (f"{seen.place} fits only {nodes.show(node.inner)}, but the flags differ.",)
+            self.demand(guard, "shape", seen, message)
+        self._walk(node.inner, seen.value, seen.place, node)
+
     def _each(self, node: nodes.Each, seen: Seen) -> None:
-        patience = len(self.bindings.pending) + MAX_VIOLATIONS
         if node.length is not None:
-            self.seen.append(seen)
-            self.bindings.claim(Claim(Axis(node.length), length_of(seen.value), seen, None))
-        for key, item in (
-            container_access.entries(seen.value) if node.item != nodes.ANYTHING else ()
-        ):
+            self._length(node.length, length_of(seen.value), seen)
+        if node.item != nodes.ANYTHING:
+            at, entries = seen.place.at, container_access.entries(seen.value)
+            self._items(node.item, ((at("item", key, True), item) for key, item in entries))
+
+    def _leaves(self, node: nodes.Leaves, seen: Seen) -> None:
+        try:
+            leaves = nests.leaves_of(seen.value, node.item)
+        except Unchecked as why:
+            return self.skipped.append(Skipped("the spec of", seen, str(why)))
+        except Exception as error:
+            return self._unreadable(seen, error)
+        if node.length is not None:
+            self._length(node.length, len(leaves), seen)
+        root, above, position, owner = seen.place
+        places = (
+            (Place(root, above + trail, position + nests.position_of(trail), owner), leaf)
+            for trail, leaf in leaves
+        )
+        self._items(node.item, places)
+
+    def _length(self, size: Size, length: int, seen: Seen) -> None:
+        self.seen.append(seen)
+        self.bindings.claim(Claim(Axis(size), length, seen, None))
+
+    def _items(self, node: Node, items: Iterable[tuple[Place, Any]]) -> None:
+        patience = len(self.bindings.pending) + MAX_VIOLATIONS
+        for place, item in items:
             if len(self.violations) >= MAX_VIOLATIONS:
                 break
-            self._walk(node.item, item, seen.place.at("item", key, in_each=True))
+            self._walk(node, item, place)
             if len(self.bindings.pending) > patience:  # so that a million bad items fail early
                 self.settle_sizes()
                 patience = 2 * len(self.bindings.pending) + MAX_VIOLATIONS
@@ -244,7 +302,7 @@ class Matcher(TensorMatcher):
             kind = "type"
         self.add_violation(kind, seen, f"{place} is {got}, not {wanted}.")
 
-    def _either(self, node: nodes.Either, value: Any, place: Place) -> None:
+    def _either(self, node: nodes.Either, value: Any, place: Place, declared: Node) -> None:
         if value is None and nodes.NOTHING in node.options:
             return
         scores = [closeness(option, value, self.declaration.sample) for option in node.options]
@@ -253,11 +311,11 @@ class Matcher(TensorMatcher):
         )
         others = [option for option in node.options if option != nodes.NOTHING]
         if max(scores) == FITS and len(best) > 1:
-            self._choices.append(Choice(best, node, value, place))
+            self._choices.append(Choice(best, declared, value, place))
         elif max(scores) or len(others) == 1:
-            self._walk(best[0] if max(scores) else others[0], value, place, node)
+            self._walk(best[0] if max(scores) else others[0], value, place, declared)
         else:
-            self._wrong_kind(node, node, value, place)
+            self._wrong_kind(node, declared, value, place)
 
     def _resolve(self, choices: list[Choice]) -> None:
         for index, choice in enumerate(choices):
@@ -283,7 +341,7 @@ class Matcher(TensorMatcher):
                 trial = self._trial(option, mark)
                 if trial.open or undecided:
                     undecided.append(trial)
-                elif not (rest and trial.bound) or self._trials > _MAX_TRIALS:
+                elif not (rest and (trial.bound or self.uncut)) or self._trials > _MAX_TRIALS:
                     return False
                 else:
                     self._trials += 1
@@ -300,7 +358,13 @@ class Matcher(TensorMatcher):
     def _trial(self, option: Node, mark: Mark) -> _Trial:
         sizes = self.bindings.sizes
         bound = dict(islice(reversed(sizes.items()), len(sizes) - mark.sizes))
-        return _Trial(option, self.open[mark.lengths[2] :], bound, self.skipped[mark.lengths[3] :])
+        why = "only the running graph knows which alternative applies"
+        dropped = [
+            *(("the rows of", claim.seen) for claim in self.rows[mark.lengths[4] :]),
+            *(("the shape of", one.seen) for one in self.uncut if one not in mark.waiting[3]),
+        ]
+        skipped = [*self.skipped[mark.lengths[3] :], *(Skipped(*one, why) for one in dropped)]
+        return _Trial(option, self.open[mark.lengths[2] :], bound, skipped)
 
     def _leave_to_graph(self, choice: Choice, trials: list[_Trial]) -> None:
         """Have the running graph check that one of the alternatives fits."""

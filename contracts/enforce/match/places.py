@@ -50,6 +50,7 @@ class Seen:
     declared: Node  # the same, or the alternatives that it was one of
     value: Any
     facts: Facts | None
+    cut: tuple[int, ...] | None = None  # under several runs, how many axes each entry takes
 
 
 @dataclass(slots=True, eq=False)

@@ -1,19 +1,27 @@
-"""Reading `{self.dim}`, `x.dtype` and `@x` from a call's arguments."""
+"""Reading `{self.dim}`, `x.dtype`, `@x` and the flags of conditions from a call's arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tensor_contracts.backends.device_errors import is_device_error
 from tensor_contracts.backends.protocols.tensors import Unchecked
 from tensor_contracts.backends.registry import backend_of, describe
-from tensor_contracts.backends.unknown import Unknown
+from tensor_contracts.backends.unknown import Unknown, apply
+from tensor_contracts.spec.conditions import ABSENCE, TRUTH
+from tensor_contracts.spec.dtypes import GROUPS
 from tensor_contracts.spec.sizes import Read, Step
 
 
 class Unreadable(NamedTuple):
     """What a read gives when it fails. That is a violation only where the size is needed."""
+
+    reason: str
+
+
+class Undecided(NamedTuple):
+    """A flag whose truth neither this call nor a graph can tell."""
 
     reason: str
 
@@ -35,7 +43,7 @@ def follow(value: Any, step: Step) -> Any:
     return getattr(value, str(key)) if kind == "attribute" else value[key]
 
 
-def read_all(reads: Iterable[Read], arguments: dict[str, Any]) -> dict[Read, Any]:
+def read_all(reads: Iterable[Read], arguments: Mapping[str, Any]) -> dict[Read, Any]:
     """The value at the end of each read."""
     found = {}
     for read in reads:
@@ -72,10 +80,43 @@ class _Unranked(NamedTuple):
 
 
 def as_read(read: Read, value: Any) -> Any:
-    """`value` as the matcher wants it: a size, a tuple of sizes, or the object itself."""
+    """`value` as the matcher wants it: a size, a tuple of sizes, a truth, or the object itself."""
+    if read.use == TRUTH:
+        return as_truth(value)
+    if read.use == ABSENCE and not isinstance(value, Unreadable):
+        return value is None
     if read.use in ("dtype", "device") or value is None or isinstance(value, Unreadable):
         return value
     return as_sizes(value) if read.use == "sizes" else as_size(value)
+
+
+def as_truth(value: Any) -> Any:
+    """What `if value` would find: a bool, or an `Unknown`; else `Undecided` or `Unreadable`."""
+    if isinstance(value, (bool, Unreadable)):
+        return value
+    if isinstance(value, Unknown):  # a size, as in `if len(x)`
+        return apply("!=", value, 0)
+    facts = None
+    try:
+        facts = describe(value)
+        if facts is None or facts.framework == "python":
+            return bool(value)
+        if (where := facts.backend.values_are(facts)) == "here":
+            return bool(value)
+        if where == "absent":
+            return Undecided("its flag is a tensor that has no values")
+        if facts.shape not in ((), None) or facts.dtype not in ("bool", *GROUPS["real"]):
+            return Undecided("its flag is a traced tensor, and no single number")
+        return apply("!=", facts.backend.size_of(value), 0)
+    except Unchecked as why:
+        return Undecided(str(why))
+    except Exception as error:
+        if is_device_error(error):
+            raise
+        raised = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:100]}"
+        if facts is not None and facts.shape == ():  # as under vmap, where each sample has its own
+            return Undecided(f"its flag is a tensor that has no one truth here ({raised})")
+        return Unreadable(raised)
 
 
 def as_size(value: Any) -> Any:

@@ -23,13 +23,14 @@ from tensor_contracts.enforce.clauses.clause import ValueClause
 from tensor_contracts.enforce.clauses.narrow_dtypes import shortfall
 from tensor_contracts.enforce.clauses.registry import as_value_clause
 from tensor_contracts.enforce.declaration import SAME, Declaration
-from tensor_contracts.enforce.match import dtypes_and_devices
+from tensor_contracts.enforce.match import dtypes_and_devices, properties, runs
 from tensor_contracts.enforce.match.bindings import Claim, Comparison, Undefined
 from tensor_contracts.enforce.match.match_state import (
     MAX_VIOLATIONS,
     MatchState,
     OpenClause,
     Skipped,
+    Uncut,
 )
 from tensor_contracts.enforce.match.places import Place, Seen, join, show_sizes
 from tensor_contracts.enforce.report import sentences
@@ -39,7 +40,14 @@ from tensor_contracts.spec.sizes import Read, Size, names_in
 
 
 def claims_on(spec: TensorSpec, shape: tuple[Any, ...], seen: Seen) -> list[Claim]:
-    """Each entry of the spec with its size, or its run of sizes, in a shape that it takes."""
+    """Each entry of the spec with its size, or its run of sizes, in a shape that it takes.
+
+    Between several runs, entries are left out unless the matcher has cut this shape.
+    """
+    if spec.runs_at:
+        if seen.cut is not None and sum(seen.cut) == len(shape):
+            return runs.claims_at(spec, shape, seen.cut, seen)
+        return runs.claims_at_the_ends(spec, shape, seen)
     at = spec.many_at
     if at is None:
         return [Claim(axis, shape[i], seen, i) for i, axis in enumerate(spec.axes)]
@@ -90,6 +98,8 @@ class TensorMatcher(MatchState):
                 check(spec, facts, seen)
             except Unchecked as why:
                 self.skipped.append(Skipped(f"the {what} of", seen, str(why)))
+        for word in () if self.building else spec.properties:
+            properties.match_property(self, word, facts, seen)
         if self.values_now or self.values_later:
             self.clauses += [(seen, clause) for clause in spec.clauses]
 
@@ -98,22 +108,20 @@ class TensorMatcher(MatchState):
         if shape is None:
             return self._unknown_rank(spec, facts, seen)
         if not spec.takes_rank(len(shape)):
-            rank = str(len(spec.axes) if spec.many_at is None else f"{len(spec.axes) - 1} or more")
+            rank = str(len(spec.axes) if spec.many_at is None else f"{spec.least_rank} or more")
             sentence = f"{seen.place} has rank {len(shape)}, but {spec.shape_text} has rank {rank}."
             return self.add_violation("rank", seen, sentence, rank, str(len(shape)))
-        ragged = RAGGED in shape
+        if spec.runs_at:
+            self.uncut.append(Uncut(spec, shape, seen))
+        if spec.has_item_sizes or RAGGED in shape:
+            return self.claim_all(claims_on(spec, shape, seen))
         for claim in claims_on(spec, shape, seen):
-            sizes = claim.actual if claim.axis.many else (claim.actual,)
-            if ragged and RAGGED in sizes and claim.axis.size is not None:
-                sentence = f"{seen.place} is ragged where it has {claim.axis}. Only _ matches that."
-                self.add_violation("shape", seen, sentence, str(claim.axis), RAGGED)
-            else:
-                self.bindings.claim(claim)
+            self.bindings.claim(claim)
 
     def _unknown_rank(self, spec: TensorSpec, facts: Facts, seen: Seen) -> None:
         tensor, backend, at, count = facts.value, facts.backend, spec.many_at, len(spec.axes)
-        exact = count if at is None else self._rank_implied(spec, at, seen.place)
-        rank, least = Unknown(backend, "rank", tensor), count - 1 if exact is None else exact
+        exact = count if at is None else self._rank_implied(spec, seen)
+        rank, least = Unknown(backend, "rank", tensor), spec.least_rank if exact is None else exact
         said = (
             f"{seen.place} has rank ",
             rank,
@@ -131,22 +139,23 @@ class TensorMatcher(MatchState):
         assert at is not None
         if least:
             self.demand(apply(">=", rank, least), "rank", seen, message)
+        if spec.runs_at:
+            self.uncut.append(Uncut(spec, None, seen))
+            return self.claim_all(runs.claims_at_the_ends(spec, None, seen))
         for i, axis in enumerate(spec.axes):
             index = i if i <= at else i - count
             where = (
                 ("axes", tensor, at, at + 1 - count or None) if i == at else ("axis", tensor, index)
             )
-            self.bindings.claim(Claim(axis, Unknown(backend, *where), seen, index))
+            self.claim_all([Claim(axis, Unknown(backend, *where), seen, index)])
 
-    def _rank_implied(self, spec: TensorSpec, at: int, place: Place) -> int | None:
-        axis = spec.axes[at]
-        if axis.size is None or axis.broadcast:
-            return None
+    def _rank_implied(self, spec: TensorSpec, seen: Seen) -> int | None:
         try:
-            run = self.bindings.value_of(axis.size, place)
+            lengths = runs.lengths_in(Uncut(spec, None, seen), self.bindings)
         except Undefined:
             return None
-        return len(spec.axes) - 1 + len(run) if isinstance(run, tuple) else None
+        is_known = lengths is not None and all(type(one) is int for one in lengths.known)
+        return sum(lengths.known) if lengths is not None and is_known else None
 
     def _dtype(self, spec: TensorSpec, facts: Facts, seen: Seen) -> None:
         if spec.dtypes is None or facts.dtype in spec.dtypes.names:
@@ -215,11 +224,13 @@ class TensorMatcher(MatchState):
         for comparison in self.bindings.settle():
             if len(self.violations) < MAX_VIOLATIONS:
                 self._compare(comparison)
+        if self.uncut and runs.cut_what_can_be(self):
+            self.settle_sizes()
 
     def _compare(self, comparison: Comparison) -> None:
         condition, (axis, actual, seen, index), expected, problem = comparison
         gives: dict[int | str, int] = {}
-        if index is not None and not axis.broadcast and isinstance(condition, Unknown):
+        if type(index) is int and not axis.broadcast and isinstance(condition, Unknown):
             pairs = [(actual, expected)]
             if isinstance(actual, tuple) and isinstance(expected, tuple):
                 pairs = list(zip(actual, expected, strict=False))
@@ -359,6 +370,10 @@ class TensorMatcher(MatchState):
                 (f"the size {claim.axis} of", claim.seen, (claim.axis.size,))
                 for claim in self.bindings.pending
                 if not isinstance(claim.axis.size, str)
+            ),
+            *(
+                ("the shape of", seen, tuple(spec.axes[i].size or 0 for i in spec.runs_at))
+                for spec, _, seen in self.uncut
             ),
         ]
         for what, seen, sizes in waiting if not self.building else ():

@@ -43,6 +43,8 @@ def hints_for(matcher: Matcher) -> list[str]:
         spec, facts = violation.seen.node, violation.seen.facts
         key = violation.seen, violation.kind in ("rank", "shape")
         if isinstance(spec, TensorSpec) and facts is not None and key not in hints:
+            if spec.runs_at and key[1]:
+                continue  # another shape would be cut elsewhere
             case = Case(matcher, violation, spec, facts)
             found = (rule(case) for rule in _RULES.get(violation.kind, ()))
             hints[key] = next(filter(None, found), "")

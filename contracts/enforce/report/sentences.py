@@ -7,7 +7,7 @@ from typing import Any
 
 from tensor_contracts.enforce.match.bindings import Binding, Bindings, Comparison
 from tensor_contracts.enforce.match.places import Place
-from tensor_contracts.spec.nodes import TensorSpec
+from tensor_contracts.spec.nodes import Axis, TensorSpec
 from tensor_contracts.spec.sizes import Operation, Read, Size, leaves, show_size
 from tensor_contracts.spec.value_clauses import Clause
 
@@ -19,13 +19,14 @@ def origin_of(binding: Binding) -> str:
         return origin
     if origin.index is None:
         return f"from the length of {origin.seen.place}"
-    return f"from {origin.seen.place}" + ("" if origin.axis.many else f" axis {origin.index}")
+    has_a_number = isinstance(origin.index, int) and not origin.axis.many
+    return f"from {origin.seen.place}" + (f" axis {origin.index}" if has_a_number else "")
 
 
 def as_declared(clause: Clause, spec: TensorSpec) -> str:
     """A value clause, with its axis by its name where that is beyond doubt."""
     at, count = spec.many_at, len(spec.axes)
-    fixed = range(-count, count) if at is None else range(at + 1 - count, at)
+    fixed = range(-count, count) if at is None else range(max((at, *spec.runs_at)) + 1 - count, at)
     if clause.axis is not None and clause.axis in fixed:
         axis = spec.axes[clause.axis]
         if isinstance(axis.size, str) and spec.axes.count(axis) == 1:
@@ -40,7 +41,8 @@ def about_size(comparison: Comparison, bindings: Bindings) -> tuple[Any, ...]:
     elif axis.many:
         found = (f"{seen.place} has ", *_run(actual), f" for {axis}")
     else:
-        found = (f"{seen.place} has size ", actual, f" on axis {index}")
+        axis_number = (f" on axis {index}",) if isinstance(index, int) else (" on axis ", index)
+        found = (f"{seen.place} has size ", actual, *axis_number)
     size, expected = axis.size, comparison.expected
     assert size is not None
     if comparison.problem:
@@ -75,6 +77,17 @@ def values_in(size: Size, place: Place, bindings: Bindings) -> tuple[Any, ...]:
         parts.append(bindings.value_of(leaf, place))
         if not isinstance(leaf, Read):
             parts.append(f" ({origin_of(bindings.sizes[place.key(leaf)])})")
+    return tuple(parts)
+
+
+def runs_in(axes: Sequence[Axis], place: Place, bindings: Bindings) -> tuple[Any, ...]:
+    """`, where *a = [2 3] (from x)`, for each of these runs, which are bound."""
+    parts: list[Any] = []
+    for axis in dict.fromkeys(axes):
+        parts += [" and " if parts else ", where ", f"{axis} = "]
+        parts += _run(bindings.value_of(axis.size or 0, place))
+        if isinstance(axis.size, str):
+            parts.append(f" ({origin_of(bindings.sizes[place.key(axis.size)])})")
     return tuple(parts)
 
 

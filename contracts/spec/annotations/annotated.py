@@ -8,18 +8,22 @@ from typing import Any
 
 from tensor_contracts.spec import dtypes, name_checks
 from tensor_contracts.spec.errors import SpecError
-from tensor_contracts.spec.nodes import TensorSpec
+from tensor_contracts.spec.nodes import Conditional, TensorSpec
 from tensor_contracts.spec.sizes import Read, leaves
 from tensor_contracts.spec.structures import Written, any_of, node_of
 
 _OPENS_A_SPEC = re.compile(r"\s*(?:[\w.]+(?:\s*\|\s*[\w.]+)*)?\[")
 _WORD_THEN_SHAPE = re.compile(r"\s*(?:\w+\.)*(\w+)(?:\s*\|\s*[\w.]+)*\s+\[")
+_HAS_A_CONDITION = re.compile(r"\bif\b.*\belse\b", re.IGNORECASE | re.DOTALL)
 
 
 def opens_a_spec(extra: object) -> bool:
     """Whether `extra` is meant as a spec, and is no note or other library's marker."""
     if not isinstance(extra, str):
         return False
+    if "[" in extra and _HAS_A_CONDITION.search(extra):  # which may open with None or a bracket
+        with contextlib.suppress(SpecError):
+            return node_of(extra) is not None
     spaced = _WORD_THEN_SHAPE.match(extra)
     return bool(_OPENS_A_SPEC.match(extra) or (spaced and spaced[1].lower() in dtypes.SPELLINGS))
 
@@ -28,6 +32,8 @@ def is_surely_a_spec(extra: Any) -> bool:
     """Whether `extra` could be nothing else, whatever type it stands on."""
     with contextlib.suppress(SpecError):
         node = node_of(extra) if opens_a_spec(extra) else None
+        if isinstance(node, Conditional):
+            return True
         return isinstance(node, TensorSpec) and node.dtypes is not None
     return False
 

@@ -15,7 +15,7 @@ from tensor_contracts.backends.protocols.tensors import Unchecked
 from tensor_contracts.backends.protocols.verify import DryRun
 from tensor_contracts.backends.registry import backend_of, describe, dry_run_named
 from tensor_contracts.enforce.call.parameters import MANY_KEYWORDS, MANY_POSITIONS
-from tensor_contracts.enforce.match import dtypes_and_devices, reads
+from tensor_contracts.enforce.match import branches, dtypes_and_devices, reads
 from tensor_contracts.enforce.match.bindings import Undefined
 from tensor_contracts.enforce.match.places import Place, show_sizes
 from tensor_contracts.spec import name_checks as uses
@@ -24,6 +24,8 @@ from tensor_contracts.spec.annotations import records
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.sizes import Read, Size, leaves
 from tensor_contracts.training.verify.elements import Infeasible, elements
+from tensor_contracts.training.verify.flags import Choice, flags_under
+from tensor_contracts.training.verify.ragged import RaggedAxes
 from tensor_contracts.training.verify.sizes import Names, Sizes, axis_name, value_of
 
 MAX_ELEMENTS = 2**26
@@ -31,8 +33,8 @@ _ITEMS = 2  # in an Each that has no length
 _PREFERRED = ("float32", "int64", "int32", "uint8", "bfloat16", "float16", "float64", "complex64")
 _SCALARS = {bool: "bool", int: "int64", float: "float64"}
 
-Choices = tuple[tuple[str, nodes.Node | None], ...]
-"""Where an alternative other than the first is taken. `None` leaves the argument out."""
+Choices = tuple[Choice, ...]
+"""Where an alternative other than the first is taken, or a flag is other than it usually is."""
 
 
 class Plan(NamedTuple):
@@ -48,6 +50,9 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         parts = [f"{name} = {show_sizes(size)}" for name, size in self.sizes.items()]
         for path, option in self.choices:
+            if isinstance(option, bool):
+                parts.append(f"{path}={option}")
+                continue
             shown = nodes.show(option or nodes.NOTHING)
             parts.append(f"without {path}" if shown == "None" else f"{path} as {shown}")
         parts += ["the # axes at 1"] if self.broadcast else []
@@ -67,7 +72,8 @@ def alternatives(names: Names) -> Iterator[Choices]:
     yield from (((name, None),) for name in optional)
     if len(optional) > 1:
         yield tuple((name, None) for name in optional)
-    for name, node in target.nodes.items():
+    for name, declared in target.nodes.items():
+        node = branches.choose(declared, flags_under(names, ()))
         if isinstance(node, nodes.Either) and target.parameters.slots[name].kind == MANY_POSITIONS:
             node = _options(node)[0]  # these are two readings of one `Each`, and not alternatives
         for choices in _alternatives(node, Place(name), ()):
@@ -86,7 +92,7 @@ def _alternatives(node: nodes.Node, place: Place, above: Choices) -> Iterator[Ch
         for key, child in enumerate(node.items) if isinstance(node, nodes.Items) else node.fields:
             yield from _alternatives(child, place.at("item", key), above)
     else:
-        inner = place.at("item", 0) if isinstance(node, nodes.Each) else place
+        inner = place.at("item", 0) if isinstance(node, (nodes.Each, nodes.Leaves)) else place
         for child in nodes.children(node):
             yield from _alternatives(child, inner, above)
 
@@ -98,7 +104,8 @@ def _options(node: nodes.Either) -> list[nodes.Node]:
 
 
 def _tensor_spec(node: nodes.Node) -> nodes.TensorSpec | None:
-    node = _options(node)[0] if isinstance(node, nodes.Either) else node
+    while isinstance(node, (nodes.Either, nodes.Branch)):
+        node = node.inner if isinstance(node, nodes.Branch) else _options(node)[0]
     return node if isinstance(node, nodes.TensorSpec) else None
 
 
@@ -140,11 +147,19 @@ class Inputs:
             for name, size in plan.sizes.items()
             if name in names.arguments or (name in slots and name not in (*names.all, *fixed))
         }
+        self.arguments |= {
+            name: self._choices.get(name, usual)
+            for name, usual in names.flags.items()
+            if name in self._choices or self.target.is_required(name)
+        }
+        self._reads |= flags_under(names, plan.choices)
+        self._ragged = RaggedAxes(self.target.nodes.values(), dry_run)
         for name in self._in_order():
             if self._choices.get(name, True) is None:
                 self.arguments.pop(name, None)
             elif name not in self.arguments and slots[name].kind != MANY_KEYWORDS:
-                self.arguments[name] = self._make(self.target.nodes[name], Place(name))
+                node = branches.choose(self.target.nodes[name], self._reads)
+                self.arguments[name] = self._make(node, Place(name))
             value = self.arguments.get(name, self.target.parameters.defaults[name])
             about = [read for read in self.target.declaration.reads if read.root == name]
             self._reads |= reads.read_all(about, {name: value})
@@ -172,7 +187,7 @@ class Inputs:
         if isinstance(node, nodes.Either):
             first = place._replace(trail=_at_first_items(place))
             chosen = self._choices.get(str(first))
-            option = chosen if chosen in node.options else _options(node)[0]
+            option = next((one for one in node.options if one == chosen), _options(node)[0])
             self._refuse_a_foreign_key(option, node)
             return self._make(option, place, usual)
         if isinstance(node, nodes.TensorSpec):
@@ -183,7 +198,7 @@ class Inputs:
                 return self._tensor([spec for spec in specs if spec], place, usual)
             richest = max(node.parts, key=lambda part: len(list(nodes.descendants(part))))
             return self._make(richest, place, usual)
-        if isinstance(node, (nodes.Own, nodes.Tree)):
+        if isinstance(node, (nodes.Own, nodes.Tree, nodes.Branch)):
             return self._make(node.inner, place, usual)
         if isinstance(node, nodes.Items):
             items = [self._make(x, place.at("item", i), usual) for i, x in enumerate(node.items)]
@@ -192,7 +207,7 @@ class Inputs:
         if isinstance(node, nodes.Fields):
             fields = {k: self._make(x, place.at("item", k), usual) for k, x in node.fields}
             return self._record(fields, place)
-        if isinstance(node, nodes.Each):
+        if isinstance(node, (nodes.Each, nodes.Leaves)):
             length = _ITEMS if node.length is None else self._size(node.length, place)
             if length > 2**12:
                 raise Infeasible(f"{place} would have {length:,} items")
@@ -240,7 +255,7 @@ class Inputs:
         if place.position:  # each item has its own `?n`, unless the trial is of ones
             step = int(str(place.position[-1]))
             own = [k for k, n in sizes.items() if k[0] == "?" and type(n) is int and n > 1]
-            sizes = sizes | {name: sizes[name] + step for name in own}
+            sizes = sizes | {name: sizes[name] + step for name in set(own) - self._ragged.even}
         try:
             return value_of(size, sizes, self._reads)
         except Undefined as problem:
@@ -268,6 +283,8 @@ class Inputs:
 
     def _tensor(self, specs: list[nodes.TensorSpec], place: Place, usual: bool) -> Any:
         axes = self._shape(max(specs, key=lambda one: (one.many_at is None, len(one.axes))), place)
+        lengths = self._ragged.lengths(specs, axes, place)
+        axes = [axes[0], (max(lengths), axes[1][1]), *axes[2:]] if lengths else axes
         shape = tuple(size for size, _ in axes)
         framework = next((spec.framework for spec in specs if spec.framework), None)
         dry_run = dry_run_named(framework) if framework else self.dry_run
@@ -298,6 +315,9 @@ class Inputs:
             return bool(array) if dtype == "bool" else array.item()
         try:
             tensor = dry_run.tensor(array, dtype, self._device(specs))
+            tensor = self._ragged.cut(tensor, lengths) if lengths else tensor
+            if any("requires_grad" in spec.properties for spec in specs):
+                tensor = dry_run.requiring_grad(tensor)
         except Exception as error:  # a missing device raises something else in each framework
             if is_device_error(error):
                 raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import numbers
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from tensor_contracts.enforce.match.bindings import Binding, Bindings, Undefined
 from tensor_contracts.enforce.match.places import Place
 from tensor_contracts.spec import name_checks as uses
 from tensor_contracts.spec import nodes
+from tensor_contracts.spec.conditions import FLAG_USES, TRUTH
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.errors import did_you_mean
 from tensor_contracts.spec.sizes import Operation, Read, Size, leaves
@@ -90,6 +92,19 @@ class Names:
         readable = [read for read in target.declaration.reads if read.root in self._known]
         self._reads = reads.read_all(readable, self._known)
         self._constants |= {size for size in self._reads.values() if type(size) is int}
+        self.flags = {  # parameters that a condition tests, with the truth that they usually have
+            read.root: target.parameters.defaults[read.root] is True
+            for read in target.declaration.reads
+            if read.use == TRUTH and not read.steps and self._is_a_free_bool(read.root)
+        }
+
+    def _is_a_free_bool(self, name: str) -> bool:
+        target = self.target
+        if name in (*target.fixed, *target.nodes, *self.arguments, *self.given):
+            return False
+        hints = set(target.hints.get(name, ())) - {inspect.Parameter.empty}
+        is_bool = type(target.parameters.defaults[name]) is bool or bool in hints
+        return is_bool or (target.is_required(name) and not hints)
 
     def _add(self, name: str, many: bool = False) -> None:
         self.all[name] = None
@@ -97,7 +112,7 @@ class Names:
 
     def _note(self, node: nodes.Node) -> None:
         sizes: list[Size] = []
-        if isinstance(node, nodes.Each) and node.length is not None:
+        if isinstance(node, (nodes.Each, nodes.Leaves)) and node.length is not None:
             sizes.append(node.length)
         if isinstance(node, nodes.TensorSpec):
             named = [axis_name(axis, i) for i, axis in enumerate(node.axes)]
@@ -150,7 +165,9 @@ class Names:
     def reads_with(self, sizes: Sizes) -> dict[Read, Any]:
         """What the contract reads from all but the tensors that are yet to be made."""
         wanted = [read for read in self.target.declaration.reads if read.root in self.arguments]
-        return self._reads | {read: sizes.get(read.root) for read in wanted}
+        sized = {read: sizes.get(read.root) for read in wanted}
+        flags = [read for read in wanted if read.use in FLAG_USES and read.root in sizes]
+        return self._reads | sized | reads.read_all(flags, sizes)
 
     def on_rung(self, rung: int, pinned: Sizes, rank: int = 1) -> Sizes | None:
         """A different size for each name. A name of several axes gets `rank` of them."""

@@ -14,6 +14,7 @@ from tensor_contracts.enforce.report import from_text
 from tensor_contracts.enforce.settings import configure
 from tensor_contracts.spec import nodes
 from tensor_contracts.spec.errors import did_you_mean
+from tensor_contracts.training.verify import flags
 from tensor_contracts.training.verify.elements import Infeasible
 from tensor_contracts.training.verify.independence import check_independence
 from tensor_contracts.training.verify.inputs import Plan, alternatives
@@ -104,7 +105,7 @@ def _refuse_misuse(names: Names, independent: str | None) -> None:
     target = names.target
     title = target.declaration.title
     for name in target.parameters.slots:
-        covered = (*target.nodes, *target.fixed, *names.arguments, *names.given)
+        covered = (*target.nodes, *target.fixed, *names.arguments, *names.given, *names.flags)
         if target.is_required(name) and name not in covered:
             raise TypeError(
                 f"verify cannot make the argument {name} of {title}: it has no spec and no "
@@ -141,7 +142,9 @@ class _Verification:
         specs = [node for root in self.target.nodes.values() for node in nodes.descendants(root)]
         if any(axis.broadcast for spec in specs for axis in getattr(spec, "axes", ())):
             self._must_pass(Plan(self.sizes, broadcast=True))
-        for choices in alternatives(self.names):
+        settings, untried = flags.settings(self.names)
+        self.verified.notes += untried
+        for choices in dict.fromkeys([*alternatives(self.names), *settings]):
             self._with_choices(Plan(self.sizes, choices))
         if self.target.training_keywords:
             self._must_pass(Plan(self.sizes, training=True))
