@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tensor_contracts.backends.jax.backward import backward
 from tensor_contracts.backends.protocols.verify import DryRun, Undo
 
 
@@ -18,6 +19,7 @@ def _is_of_nnx(value: Any, *classes: str) -> bool:
 
 class Jax(DryRun):
     name = "jax"
+    backward = backward
     integer = "int32"
     takes_dict_subclasses = False
 

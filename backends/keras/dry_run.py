@@ -9,6 +9,8 @@ from typing import Any
 
 import keras
 
+from tensor_contracts.backends.keras.backward import backward
+from tensor_contracts.backends.keras.declared_inputs import declared_inputs
 from tensor_contracts.backends.private_names import optional
 from tensor_contracts.backends.protocols.verify import DryRun, Undo
 from tensor_contracts.backends.registry import dry_run_named
@@ -24,9 +26,15 @@ def _set_generator(generator: Any) -> None:
 
 
 class Keras(DryRun):
+    backward = backward
+    takes_dict_subclasses = False
+
     @property
     def name(self) -> str:  # type: ignore[override]
         return str(keras.backend.backend())
+
+    def declared_inputs(self, model: Any) -> Any:
+        return declared_inputs(model)
 
     def holds_state(self, value: Any) -> bool:
         kinds = (keras.Layer, keras.Metric, keras.Optimizer, keras.Variable)

@@ -5,11 +5,22 @@ from __future__ import annotations
 import functools
 import random
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensor_contracts.backends.protocols.backward import Backward
+
 Undo = Callable[[], object]
+
+
+class DeclaredInput(NamedTuple):
+    """A tensor that a model says it takes. A size that is free is `None`."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+    channels_first: bool
+    vocabulary: int | None  # if it holds ids, how many there are
 
 
 class DryRun:
@@ -19,6 +30,7 @@ class DryRun:
     integer = "int64"  # the dtype that its users give indices
     takes_dict_subclasses = True
     traces = False
+    backward: Backward | None = None  # for a framework that has gradients
     has_ragged_tensors = False
 
     def tensor(self, array: Any, dtype: str, device: Any) -> Any:
@@ -32,6 +44,10 @@ class DryRun:
     def requiring_grad(self, tensor: Any) -> Any:
         """`tensor` with PyTorch's property `requires_grad`, if the framework has that."""
         return tensor
+
+    def declared_inputs(self, model: Any) -> Any:
+        """For a model that declares its argument, a `DeclaredInput` or a list or dict of them."""
+        return None
 
     def beneath(self, target: Any) -> Any:
         """The model inside a wrapper that compiles or distributes it; else `None`."""

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tensor_contracts.backends.private_names import optional
 from tensor_contracts.backends.protocols.verify import DryRun, Undo
+from tensor_contracts.backends.tensorflow.backward import backward
 
 _FUNCTION = tf.types.experimental.PolymorphicFunction
 _SEALED = (
@@ -33,6 +34,7 @@ def _restoring(variable: Any) -> Undo:
 
 class TensorFlow(DryRun):
     name = "tensorflow"
+    backward = backward
     integer = "int32"
     takes_dict_subclasses = False
     traces = True

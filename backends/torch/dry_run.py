@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from tensor_contracts.backends.protocols.verify import DryRun, Undo
+from tensor_contracts.backends.torch.backward import backward
 
 _COMPILERS = ("torch._dynamo", "torch._inductor", "torch.fx.", "torch.jit.")
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
@@ -82,6 +83,7 @@ def _restoring(tensor: torch.Tensor) -> Undo:
 
 class Torch(DryRun):
     name = "torch"
+    backward = backward
     has_ragged_tensors = True
 
     def tensor(self, array: Any, dtype: str, device: Any) -> Any:

@@ -272,6 +272,7 @@ def test_limit_that_the_model_cannot_take_is_found():
     st.integers(2, 10**6),
     st.sampled_from(["[]", "()", "[)", "(]"]),
 )
+@pytest.mark.filterwarnings("ignore:A dtype is too narrow")
 def test_any_satisfiable_spec_gets_inputs(dtype, shape, low, width, ends):
     spec = f"{dtype}[{shape}] finite in {ends[0]}{low}, {low + min(width, 60_000)}{ends[1]}"
     assert calls_of(tc.contract(spec))

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tensor_contracts.backends.numpy import passing
-from tensor_contracts.enforce.clauses.clause import ValueClause
+from tensor_contracts.backends.numpy import index_along, passing
+from tensor_contracts.enforce.clauses.clause import ValueClause, is_whole
 from tensor_contracts.enforce.clauses.registry import as_value_clause
-from tensor_contracts.spec import dtypes
+from tensor_contracts.enforce.clauses.unique import Unique
+from tensor_contracts.enforce.clauses.whole import Whole
+from tensor_contracts.enforce.clauses.within import Within
+from tensor_contracts.spec.nodes import TensorSpec
+from tensor_contracts.spec.sizes import Operation
 from tensor_contracts.spec.value_clauses import Clause
+from tensor_contracts.training.verify.pools import pool
 
 FILLS = ("mixed", "zeros", "ones")
 """For integers and flags that no clause bounds. Which of them a body can take is not declared."""
 
-_POOL = 4096
 _ROUNDS = 200
 
 _Bounded = tuple[ValueClause, Sequence[Any]]
@@ -42,11 +47,14 @@ def elements(
     """
     if dtype == "string":
         return np.full(shape, "a")
-    whole = dtype in dtypes.INTEGERS or dtype in ("bool", "key")
     given = [(as_value_clause(clause), bounds) for clause, bounds in clauses]
+    whole = is_whole(dtype) or dtype == "key" or any(isinstance(x, Whole) for x, _ in given)
+    unique = [x.axis for x, _ in given if isinstance(x, Unique) and x.fits_rank(len(shape))]
     bounded = [(clause, clause.guess_bounds(bounds)) for clause, bounds in given]
     ranges = [(clause, bounds) for clause, bounds in bounded if clause.ranges_to_draw(bounds)]
-    if ranges:
+    if unique and math.prod(shape):
+        array = _distinct(shape, dtype, whole, ranges, unique, random)
+    elif ranges:
         array = _within(shape, dtype, whole, ranges, random, skewed)
     elif whole:
         array = _flags(shape, fill, random)
@@ -64,13 +72,13 @@ def _made_to_pass(
         for clause, bounds in clauses
         if None not in bounds and clause.fits_rank(np.ndim(array))
     ]
-    for _ in range(_ROUNDS):
+    for turn in range(_ROUNDS):
         changes = 0
         for clause, bounds in usable:
             drawn = np.asarray(array)
             array = clause.make_pass(drawn, bounds, whole, random)
             changes += array is not drawn
-        if changes < 2:
+        if changes < 2 and (turn or len(usable) < 2):
             break
     return array
 
@@ -84,6 +92,23 @@ def _flags(shape: tuple[int, ...], fill: str, random: np.random.Generator) -> An
     return array
 
 
+def _pools(dtype: str, whole: bool, ranges: list[_Bounded], distinct: int = 0) -> list[Any]:
+    """For each range, values that every one of the clauses takes."""
+    tests = [clause.test(bounds, dtype, None) for clause, bounds in ranges]
+    pools = []
+    for clause, bounds in ranges:
+        for low, high in clause.ranges_to_draw(bounds):
+            values = pool(low, high, dtype, whole, distinct)
+            for test in filter(None, tests):
+                values = values[passing(values, test)]
+            pools += [values] if values.size else []
+    if not pools:
+        kind = "whole " if whole and not is_whole(dtype) else ""
+        wanted = " and ".join(str(clause) for clause, _ in ranges)
+        raise Infeasible(f"no {kind}{dtype} value is {wanted}")
+    return pools
+
+
 def _within(
     shape: tuple[int, ...],
     dtype: str,
@@ -92,16 +117,7 @@ def _within(
     random: np.random.Generator,
     skewed: bool,
 ) -> Any:
-    tests = [clause.test(bounds, dtype, None) for clause, bounds in ranges]
-    pools = []
-    for clause, bounds in ranges:
-        for low, high in clause.ranges_to_draw(bounds):
-            pool = _pool(low, high, dtype, whole)
-            for test in filter(None, tests):
-                pool = pool[passing(pool, test)]
-            pools += [pool] if pool.size else []
-    if not pools:
-        raise Infeasible(f"no {dtype} value is {' and '.join(str(clause) for clause, _ in ranges)}")
+    pools = _pools(dtype, whole, ranges)
     main, *others = sorted(pools, key=len, reverse=True)
     if len(main) == 1:
         main, others = np.concatenate(pools), []
@@ -116,22 +132,80 @@ def _within(
     return array
 
 
-def _pool(low: Any, high: Any, dtype: str, whole: bool) -> Any:
-    """Values from `low` to `high`, in order."""
-    if low == high and not whole:
-        return np.array([low], float)
-    if not math.isfinite(low):
-        low = 0 if high > 0 else high - 2
-    if not math.isfinite(high):
-        high = low + 2
-    if not whole:
-        return np.linspace(0.95 * low + 0.05 * high, 0.05 * low + 0.95 * high, _POOL)
-    limits = np.iinfo(dtype if hasattr(np, dtype) and dtype != "bool" else "int8")
-    least, most = (0, 1) if dtype == "bool" else (limits.min, min(limits.max, 2**63 - 1))
-    low, high = max(math.ceil(low), least), min(math.floor(high), most)
-    inner = range(low, high + 1, max((high - low) // _POOL, 1))
-    return np.array(sorted({*inner, *_ends(low, high)}), np.int64)
+def _distinct(
+    shape: tuple[int, ...],
+    dtype: str,
+    whole: bool,
+    ranges: list[_Bounded],
+    axes: list[int | None],
+    random: np.random.Generator,
+) -> Any:
+    """An array in which no value repeats along any of `axes`. `None` is the whole of it."""
+    count = max(math.prod(shape) if axis is None else shape[axis] for axis in axes)
+    unbounded = [pool(0, count - 1 if whole else 1, dtype, whole, count)]
+    pools = _pools(dtype, whole, ranges, count) if ranges else unbounded
+    values = random.permutation(np.unique(np.concatenate(pools)))
+    if len(values) < count:
+        raise Infeasible(
+            f"{count:,} {dtype} values cannot all be unique, as only {len(values):,} fit"
+        )
+    if None in axes:
+        return values[:count].reshape(shape)
+    # Each row begins anywhere in `values`. Every step along one of `axes` takes the next value.
+    along = {axis % len(shape) for axis in axes if axis is not None}
+    starts = random.integers(
+        len(values), size=[1 if i in along else n for i, n in enumerate(shape)]
+    )
+    return values[sum((index_along(shape, axis) for axis in along), starts) % len(values)]
 
 
-def _ends(low: int, high: int) -> set[int]:
-    return {n for n in (low, low + 1, high - 1, high) if low <= n <= high}
+def size_conditions(spec: TensorSpec) -> list[Operation]:
+    """The comparisons that sizes must satisfy for elements to be made."""
+    conditions = [one for clause in spec.clauses for one in clause.size_conditions()]
+    names = spec.dtypes.names if spec.dtypes else frozenset()
+    if spec.many_at is not None or not (
+        Whole() in spec.clauses or (names and all(map(is_whole, names)))
+    ):
+        return conditions
+    ranges = [
+        x.intervals[0] for x in spec.clauses if isinstance(x, Within) and len(x.intervals) == 1
+    ]
+    for clause in (one for one in spec.clauses if isinstance(one, Unique)):
+        sizes = [spec.axes[axis].size or 1 for axis in clause.axes_spanned(len(spec.axes))]
+        count = functools.reduce(functools.partial(Operation, "*"), sizes, 1)
+        for low, low_open, high, high_open in ranges:  # a row needs a value for each element
+            needed = Operation("+", count, low_open + high_open - 1)
+            conditions.append(Operation("<=", needed, Operation("-", high, low)))
+    return conditions
+
+
+def partly_changed(
+    array: Any,
+    other: Any,
+    axis: int,
+    kept: range,
+    dtype: str,
+    clauses: Sequence[tuple[Clause, list[Any]]],
+) -> Any:
+    """`array` with other values at all but the `kept` positions of `axis`; `None` if none pass.
+
+    They are those of `other` if the clauses allow that. Else they keep an order, or change places.
+    """
+    order = np.arange(array.shape[axis])
+    moved = np.delete(order, kept)
+    order[moved] = np.roll(moved, 1)
+    is_kept = np.isin(index_along(array.shape, axis), kept)
+    known = [(as_value_clause(clause), bounds) for clause, bounds in clauses if None not in bounds]
+    usable = [one for one in known if one[0].applies_to(dtype) and one[0].fits_rank(array.ndim)]
+    tests = [clause.test(bounds, dtype, array.ndim) for clause, bounds in usable]
+    for rest in (
+        other,
+        np.maximum(array, other),
+        np.minimum(array, other),
+        array.take(order, axis),
+    ):
+        mixed = np.where(is_kept, array, rest)
+        if all(passing(mixed, test).all() for test in tests if test is not None):
+            if rest is other or (mixed != array).any():
+                return mixed
+    return None

@@ -13,7 +13,7 @@ import numpy as np
 from tensor_contracts.backends.device_errors import is_device_error
 from tensor_contracts.backends.protocols.tensors import Unchecked
 from tensor_contracts.backends.protocols.verify import DryRun
-from tensor_contracts.backends.registry import backend_of, describe, dry_run_named
+from tensor_contracts.backends.registry import backend_of, describe, dry_run_named, dry_run_of
 from tensor_contracts.enforce.call.parameters import MANY_KEYWORDS, MANY_POSITIONS
 from tensor_contracts.enforce.match import branches, dtypes_and_devices, reads
 from tensor_contracts.enforce.match.bindings import Undefined
@@ -23,7 +23,7 @@ from tensor_contracts.spec import nodes
 from tensor_contracts.spec.annotations import records
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.sizes import Read, Size, leaves
-from tensor_contracts.training.verify.elements import Infeasible, elements
+from tensor_contracts.training.verify.elements import Infeasible, elements, partly_changed
 from tensor_contracts.training.verify.flags import Choice, flags_under
 from tensor_contracts.training.verify.ragged import RaggedAxes
 from tensor_contracts.training.verify.sizes import Names, Sizes, axis_name, value_of
@@ -45,7 +45,7 @@ class Plan(NamedTuple):
     broadcast: bool = False  # every `#` axis is 1
     training: bool = False  # for a model that is told its mode in each call
     fill: str = "mixed"
-    kept: tuple[str, int] | None = None  # other values, except at this index of this size
+    kept: tuple[str, range] | None = None  # other values, except at these positions of this size
 
     def __str__(self) -> str:
         parts = [f"{name} = {show_sizes(size)}" for name, size in self.sizes.items()]
@@ -140,6 +140,7 @@ class Inputs:
         self.names, self.target, self.dry_run, self.plan = names, names.target, dry_run, plan
         self.axes: dict[int, list[set[str]]] = {}
         self.has_flags = False  # whether the plan's `fill` matters
+        self.unchanged: list[Place] = []  # of which the plan's `kept` could change no part
         self._choices, self._reads = dict(plan.choices), names.reads_with(plan.sizes)
         slots, fixed = self.target.parameters.slots, self.target.fixed
         self.arguments: dict[str, Any] = {
@@ -215,7 +216,7 @@ class Inputs:
                 self._make(
                     node.item,
                     place.at("item", i, True),
-                    usual or self.plan.kept == (node.length, i),
+                    usual or self._is_kept(node.length, i),
                 )
                 for i in range(length)
             ]
@@ -248,7 +249,8 @@ class Inputs:
                     f.name for f in own if f.default is f.default_factory is dataclasses.MISSING
                 )
                 return cls(**{**dict.fromkeys(needed), **fields})
-        return Record(fields) if self.dry_run.takes_dict_subclasses else fields
+        takers = (self.dry_run, dry_run_of(self.target.callable) or self.dry_run)
+        return Record(fields) if all(one.takes_dict_subclasses for one in takers) else fields
 
     def _value(self, size: Size, place: Place) -> Any:
         sizes = self.plan.sizes
@@ -302,13 +304,14 @@ class Inputs:
 
         array = draw(False)
         if self.plan.kept is not None and not usual:
-            name, index = self.plan.kept
+            name, kept = self.plan.kept
             along = [
-                i for i, (size, written) in enumerate(axes) if written == name and size > index
+                i for i, (size, written) in enumerate(axes) if written == name and size > kept[-1]
             ]
             if along and shape[along[0]] > 1:
-                keep = np.arange(shape[along[0]]).reshape(-1, *[1] * (len(shape) - along[0] - 1))
-                array = np.where(keep == index, array, draw(True))
+                changed = partly_changed(array, draw(True), along[0], kept, dtype, clauses)
+                self.unchanged += [place] if changed is None else []
+                array = array if changed is None else changed
             elif self._in_each_of(name, place):
                 array = draw(True)
         if not shape and not framework and self._is_number(place):
@@ -328,6 +331,10 @@ class Inputs:
             ) from None
         self.axes[id(tensor)] = [{n for n in leaves(w) if isinstance(n, str)} for _, w in axes]
         return tensor
+
+    def _is_kept(self, length: Size | None, index: int) -> bool:
+        name, kept = self.plan.kept or ("", ())
+        return length == name and index in kept
 
     def _in_each_of(self, name: str, place: Place) -> bool:
         inside = nodes.descendants(self.target.nodes[place.root])

@@ -17,6 +17,7 @@ from tensor_contracts.spec.conditions import FLAG_USES, TRUTH
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.errors import did_you_mean
 from tensor_contracts.spec.sizes import Operation, Read, Size, leaves
+from tensor_contracts.training.verify.elements import size_conditions
 from tensor_contracts.training.verify.target import Target
 
 Sizes = dict[str, Any]
@@ -122,8 +123,7 @@ class Names:
                         self._add(one, axis.many)
             sizes += [axis.size for axis in node.axes if axis.size is not None and not axis.many]
             self._note_roles(node, named)
-            for clause in node.clauses:
-                self._conditions += clause.size_conditions()
+            self._conditions += size_conditions(node)
         for size in sizes:
             self.all |= {leaf: None for leaf in leaves(size) if isinstance(leaf, str)}
             self._constants |= {size} if isinstance(size, int) else set()

@@ -8,7 +8,7 @@ import inspect
 import random
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from tensor_contracts.backends import module_attributes, registry
@@ -17,11 +17,12 @@ from tensor_contracts.backends.protocols.verify import DryRun
 from tensor_contracts.backends.registry import dry_run_named, dry_run_of
 from tensor_contracts.enforce import decorator
 from tensor_contracts.enforce.call.parameters import MANY_KEYWORDS, MANY_POSITIONS, ONLY_POSITION
-from tensor_contracts.enforce.targets.instances import entry_of
+from tensor_contracts.enforce.targets.instances import entry_method, entry_of
 from tensor_contracts.enforce.wrapper import Contract, contract_of
 from tensor_contracts.spec import nodes
 from tensor_contracts.spec.annotations import records
 from tensor_contracts.spec.errors import did_you_mean
+from tensor_contracts.training.verify.implied import implied_contract
 
 _MAX_WRAPPERS = 16
 _MAX_REACH = 3  # references from the target to a model
@@ -31,10 +32,11 @@ _MAX_ITEMS = 64
 class Target:
     """The function or model to verify, with its contract and the state that it can reach.
 
-    `fixed` has the arguments that it already has: `self`, and those of a partial.
+    `fixed` has the arguments that it already has: `self`, and those of a partial. Where a model
+    only implies its contract, `sizes` has those of the `wanted` names that it fixes.
     """
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Any, wanted: Collection[str] = ()) -> None:
         if isinstance(target, type):
             raise TypeError(
                 f"verify takes a model, not its class. Did you mean {target.__name__}()?"
@@ -45,15 +47,15 @@ class Target:
             args, keywords = (*target.args, *args), {**target.keywords, **keywords}
             target = target.func
         self.callable = target
-        self.contract, self.owner = _contract_and_owner(target)
+        self.contract, self.owner, self.sizes = _contract_and_owner(target, wanted)
         self.declaration, self.parameters = self.contract.declaration, self.contract.parameters
         self._own = list(self.parameters.slots)[:1] if self.owner is not None else []
         owner = [self.owner] if self._own else []
         self.fixed = self.parameters.signature.bind_partial(*owner, *args, **keywords).arguments
         self.nodes = {k: v for k, v in self.declaration.nodes.items() if k not in self.fixed}
-        self._reached = _reach([self.owner, self.contract.function, *self.fixed.values()])
+        self.reached = _reach([self.owner, self.contract.function, *self.fixed.values()])
         self.holders = [
-            (s, one) for one in self._reached if (s := dry_run_of(one)) and s.holds_state(one)
+            (s, one) for one in self.reached if (s := dry_run_of(one)) and s.holds_state(one)
         ]
 
     @property
@@ -62,7 +64,7 @@ class Target:
         dry_run = dry_run_of(self.callable)
         # A wrapper that distributes a model keeps part of its state outside Python.
         is_wrapper = dry_run is not None and dry_run.beneath(self.callable) is not None
-        generators = [one for one in self._reached if isinstance(one, random.Random)]
+        generators = [one for one in self.reached if isinstance(one, random.Random)]
         holders = [holder for _, holder in self.holders]
         outermost = [] if is_wrapper else [self.callable]
         return [*outermost, self.owner, *self.fixed.values(), *holders, *generators]
@@ -73,6 +75,15 @@ class Target:
         dry_run = dry_run_of(self.callable)
         settled = "training" in (*self.fixed, *self.nodes)
         return {} if dry_run is None or settled else dry_run.training_keywords(self.callable)
+
+    @property
+    def is_side_method(self) -> bool:
+        """Whether the target is a method of a model, and not the one that does all of its work."""
+        entry = entry_method(type(self.owner)) if self.owner is not None else None
+        return entry is not None and getattr(self.callable, "__name__", entry) not in (
+            entry,
+            "__call__",
+        )
 
     def is_required(self, name: str) -> bool:
         many = self.parameters.slots[name].kind in (MANY_POSITIONS, MANY_KEYWORDS)
@@ -101,7 +112,7 @@ class Target:
             [one.framework for one in specs if isinstance(one, nodes.TensorSpec) and one.framework],
             _frameworks(getattr(cls, "array_type", cls).__module__ for cls in annotated),
             [dry_run.name for dry_run, _ in self.holders],
-            _frameworks(map(_home, self._reached)),
+            _frameworks(map(_home, self.reached)),
         )
         for found in evidence:
             # Code for any framework may use NumPy on the side.
@@ -177,7 +188,9 @@ def _inside(wrapper: Any) -> Any:
     return getattr(wrapper, "python_function", None) or getattr(wrapper, "__wrapped__", None)
 
 
-def _contract_and_owner(target: Any) -> tuple[Contract, Any]:
+def _contract_and_owner(
+    target: Any, wanted: Collection[str]
+) -> tuple[Contract, Any, dict[str, int]]:
     layer = target
     for _ in range(_MAX_WRAPPERS):
         dry_run = dry_run_of(layer)
@@ -188,12 +201,14 @@ def _contract_and_owner(target: Any) -> tuple[Contract, Any]:
                 layer = inner
                 continue
             if (contract := contract_on(entry)) is not None:
-                return contract, layer if _takes_self(entry, contract) else None
+                return contract, layer if _takes_self(entry, contract) else None, {}
         if (contract := contract_on(layer)) is not None:
-            return contract, _bound_to(layer, contract)
+            return contract, _bound_to(layer, contract), {}
         layer = _inside(layer)
         if layer is None:
             break
+    if (implied := implied_contract(target, wanted)) is not None:
+        return implied[0], target, implied[1]
     name = getattr(target, "__qualname__", type(target).__name__)
     raise TypeError(f"{name} has no contract to make inputs from. Put @tc.contract on it.")
 

@@ -9,6 +9,7 @@ import inspect
 import itertools
 import re
 import traceback
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensor_contracts.backends.device_errors import is_device_error
@@ -33,6 +34,9 @@ _TOO_SMALL = re.compile(
     r"|padding size should be less|more than 1 spatial element",
     re.IGNORECASE,
 )
+
+Call = Callable[[dict[str, Any]], Any]
+"""Calls the target with these arguments, by name, and gives its result."""
 
 
 class Trial(NamedTuple):
@@ -87,16 +91,24 @@ class Runner:
         built_by: Trial | None = None,
         calm: bool = False,
         unknown: dict[int, set[int]] | None = None,
+        through: Callable[[Any, Call], Any] | None = None,
     ) -> Trial:
         """Call the target once. An error of the device is raised, so that no trial follows it.
 
         A model that makes its weights in its first call gets those of the trial `built_by`.
         `calm` turns dropout and batch statistics off. With `unknown` axes, it runs as a graph.
+        `through` is given the target and a `Call` of it, and gives the trial's result.
         """
         called, twin = self.target.fresh() if built_by is None else (built_by.called,) * 2
-        args, kwargs = self.target.spelled(inputs.arguments)
-        kwargs |= self.target.training_keywords if inputs.plan.training else {}
+        mode = self.target.training_keywords if inputs.plan.training else {}
         trial = Trial(inputs.plan, called=called)
+
+        def call(arguments: dict[str, Any]) -> Any:
+            args, kwargs = self.target.spelled(arguments)
+            if unknown is None:
+                return _completed(called(*args, **kwargs | mode))
+            return self.dry_run.traced(called, (args, kwargs | mode), unknown)
+
         try:
             self._snapshot.lend_iterators()
             # Batch norm refuses to train on one value, which is no fault of the model.
@@ -106,10 +118,7 @@ class Runner:
             if built_by is not None and self._is_unbuilt and called is self.target.callable:
                 first_args, first_kwargs = self.target.spelled(self.inputs(built_by.plan).arguments)
                 _completed(called(*first_args, **first_kwargs))
-            if unknown is None:
-                result = _completed(called(*args, **kwargs))
-            else:
-                result = self.dry_run.traced(called, (args, kwargs), unknown)
+            result = call(inputs.arguments) if through is None else through(called, call)
             self.dry_run.finish(result)
             trial = trial._replace(result=result)
         except Exception as error:

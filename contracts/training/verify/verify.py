@@ -15,6 +15,8 @@ from tensor_contracts.enforce.settings import configure
 from tensor_contracts.spec import nodes
 from tensor_contracts.spec.errors import did_you_mean
 from tensor_contracts.training.verify import flags
+from tensor_contracts.training.verify.backward import BackwardCheck
+from tensor_contracts.training.verify.causality import check_causality
 from tensor_contracts.training.verify.elements import Infeasible
 from tensor_contracts.training.verify.independence import check_independence
 from tensor_contracts.training.verify.inputs import Plan, alternatives
@@ -25,6 +27,7 @@ from tensor_contracts.training.verify.target import Target
 from tensor_contracts.training.verify.trials import Runner, Trial, comes_from_a_device, is_too_small
 
 _A_LIMIT = "That is taken for a limit of the model, which require could state."
+_LARGER = 16  # times the batch, where a small one leaves some weight without a gradient
 
 
 @dataclass(repr=False)
@@ -47,6 +50,8 @@ def verify(
     sizes: Mapping[str, Any] | None = None,
     backend: str | None = None,
     independent: str | None = None,
+    causal: str | None = None,
+    backward: bool = False,
 ) -> Verified:
     """Run a function or model on small inputs that are made from its contract.
 
@@ -54,10 +59,12 @@ def verify(
     The model's attributes and all random state are left as they were.
 
     Args:
-        target: Anything that has a contract.
+        target: Anything that has a contract, or a Keras model that has an `Input`.
         sizes: Sizes that some names must have.
         backend: The framework to make the inputs in, where the target does not show it.
         independent: The name of an axis whose samples must not affect each other.
+        causal: The name of an axis along which no output may depend on a later position.
+        backward: Whether gradients must be finite, and reach every trainable weight.
 
     Returns:
         What was tried and passed. A failure is a `ContractError`.
@@ -70,17 +77,28 @@ def verify(
         Traceback (most recent call last):
         tensor_contracts.ContractError: ...verify tried b = 1...
     """
-    found = Target(target)
-    independent = None if independent is None else str(independent).strip().lstrip("*")
-    names = Names(found, {} if sizes is None else sizes, independent)
-    _refuse_misuse(names, independent)
+    independent, causal = _axis_named("independent", independent), _axis_named("causal", causal)
+    axes = {"independent": independent, "causal": causal}
+    found = Target(target, [name for name in axes.values() if name])
+    sizes = {} if sizes is None else sizes
+    names = Names(found, {**found.sizes, **sizes} if found.sizes else sizes, independent)
+    _refuse_misuse(names, axes)
     dry_run = found.dry_run(backend)
+    if backward and dry_run.backward is None:
+        raise ValueError(f"backward=True needs gradients, which {dry_run.name} does not have.")
     with configure(mode="raise", values_every=1), _own_randomness():
         try:
-            return _Verification(Runner(names, dry_run)).run(independent)
+            return _Verification(Runner(names, dry_run)).run(independent, causal, backward)
         except ContractError:
             frames.trim_traceback()
             raise
+
+
+def _axis_named(option: str, name: Any) -> str | None:
+    if isinstance(name, (bool, int)):
+        example = "t" if option == "causal" else "b"
+        raise TypeError(f"{option} takes the name of an axis, as in {option}={example!r}.")
+    return None if name is None else str(name).strip().lstrip("*")
 
 
 @contextlib.contextmanager
@@ -101,7 +119,7 @@ def _own_randomness() -> Iterator[None]:
             undo()
 
 
-def _refuse_misuse(names: Names, independent: str | None) -> None:
+def _refuse_misuse(names: Names, axes: Mapping[str, str | None]) -> None:
     target = names.target
     title = target.declaration.title
     for name in target.parameters.slots:
@@ -111,9 +129,10 @@ def _refuse_misuse(names: Names, independent: str | None) -> None:
                 f"verify cannot make the argument {name} of {title}: it has no spec and no "
                 f"default. Give it either, or verify functools.partial(target, {name}=...)."
             )
-    if independent is not None and independent not in names.all:
-        known = did_you_mean(independent, names.all) or f" It has: {', '.join(names.all)}."
-        raise ValueError(f"independent names no size of the inputs of {title}.{known}")
+    for option, axis in axes.items():
+        if axis is not None and axis not in names.all:
+            known = did_you_mean(axis, names.all) or f" It has: {', '.join(names.all)}."
+            raise ValueError(f"{option} names no size of the inputs of {title}.{known}")
 
 
 class _Verification:
@@ -125,12 +144,13 @@ class _Verification:
         self.sizes, self.pinned = self.first.plan.sizes, {*self.names.given, *search.pinned}
         self.verified.tried.append(str(self.first.plan))
         self._passed = [self.sizes]
+        self._variants = [self.first.plan]  # all that have passed with the first sizes
         self.verified.notes += [
             f"It ran only once {name} was {size}, which the contract could say."
             for name, size in search.pinned.items()
         ]
 
-    def run(self, independent: str | None) -> Verified:
+    def run(self, independent: str | None, causal: str | None, backward: bool) -> Verified:
         free = [name for name in self.names.all if name not in self.pinned]
         for name in free:
             self._at_one(name)
@@ -152,7 +172,21 @@ class _Verification:
             self._traced({*free, *self.names.batches})
         if independent is not None:
             self.verified.notes.append(check_independence(self.runner, self.first, independent))
+        if causal is not None:
+            self.verified.notes.append(check_causality(self.runner, self.first, causal))
+        if backward:
+            self.verified.notes += self._backward(free)
         return self.verified
+
+    def _backward(self, free: list[str]) -> list[str]:
+        """Differentiate each variant of the call. At a size of 1, a variance is rightly NaN."""
+        batch = [name for name in free if name in self.names.batches - self.names.many][:1]
+        wishes = self.sizes | {name: _LARGER * self.sizes[name] for name in batch}
+        larger = self.names.nearest(wishes, {*self.pinned, *batch}) if batch else None
+        plans = list({str(plan): plan for plan in self._variants}.values())
+        return BackwardCheck(self.runner, self.first).run(
+            plans, self.first.plan._replace(sizes=larger) if larger else None
+        )
 
     def _attempt(self, plan: Plan, built_by: Trial | None = None) -> Trial | None:
         try:
@@ -172,6 +206,8 @@ class _Verification:
             raise self.runner.failure(trial, tried, hint)
         self.verified.tried.append(f"{trial.plan}{how}")
         self._passed.append(trial.plan.sizes)
+        if trial.plan.sizes == self.sizes and not trial.plan.broadcast:
+            self._variants.append(trial.plan)
 
     def _with_choices(self, plan: Plan) -> None:
         absent = [name for name, option in plan.choices if option is None]
