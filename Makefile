@@ -4,13 +4,14 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 OLDEST_PYTHON ?= python3.10
 FUZZ_SECONDS ?= 300
+GPFLOW = gpflow==2.10.0
 WORKERS ?= 2
 PYTEST = -m pytest -q -n $(WORKERS) --dist loadfile
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 export PIP_DISABLE_PIP_VERSION_CHECK = 1
 
-.PHONY: demo quick test lint bench notebooks test-long test-oldest fuzz architectures
+.PHONY: demo quick test lint bench notebooks test-long test-oldest fuzz architectures gpflow
 
 demo: $(VENV)/.demo
 	$(BIN)/tensor-contracts watch examples/train.py; test $$? = 1
@@ -41,6 +42,12 @@ test-long: $(VENV)/.dev
 # Trains over 100 architectures under watch, and fine-tunes a small model, which it downloads.
 architectures: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) --dist load tests/training/all_architectures.py
+
+# Translates GPflow's check_shapes specs, and compares verdicts. The wheel is read, not installed.
+gpflow: $(VENV)/.dev
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	$(BIN)/python -m pip download -q --no-deps --only-binary :all: -d "$$folder" $(GPFLOW) && \
+	$(BIN)/python -m tests.migration.gpflow "$$folder"
 
 fuzz: $(VENV)/.dev
 	$(BIN)/pip install -q atheris
