@@ -37,6 +37,10 @@ class Rows:
         pairs = enumerate(zip(own, theirs, strict=False))
         return 0 if own == theirs else next((row for row, (a, b) in pairs if a != b), 0)
 
+    def alongside(self, other: Rows) -> Rows:
+        """`other`, in the form in which these can be compared with it. May raise `Unchecked`."""
+        return other
+
     def are_surely(self, other: Rows) -> bool:
         """Whether these are the very rows of `other`, told without reading a length."""
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import tensorflow as tf
@@ -33,7 +34,12 @@ class _TracedRows(Rows):
 
     @property
     def count(self) -> Any:
-        return self._backend.size_of(tf.size(self._splits) - 1)
+        known = self._splits.shape[0]
+        return (
+            Unknown(self._backend, "size", tf.size(self._splits) - 1)
+            if known is None
+            else known - 1
+        )
 
     def length(self, row: Any) -> Any:
         padded = tf.pad(self.lengths, [[0, 1]])
@@ -41,15 +47,21 @@ class _TracedRows(Rows):
         return Unknown(self._backend, "size", tf.gather(padded, index))
 
     def first_unlike(self, other: Rows | None) -> Any:
-        if other is not None and other.is_traced and not isinstance(other, _TracedRows):
-            raise Unchecked("its rows and the others lie in the graphs of two frameworks")
         own = self.lengths
-        theirs = own[:1] if other is None else tf.convert_to_tensor(other.lengths, tf.int32)
+        theirs = own[:1] if other is None else other.lengths
         if other is not None:
             shared = tf.minimum(tf.size(own), tf.size(theirs))
             own, theirs = own[:shared], theirs[:shared]
         differs = tf.pad(tf.cast(tf.not_equal(own, theirs), tf.int32), [[0, 1]])
         return Unknown(self._backend, "size", tf.argmax(differs, output_type=tf.int32))
+
+    def alongside(self, other: Rows) -> Rows:
+        if isinstance(other, _TracedRows):
+            return other
+        if other.is_traced:
+            raise Unchecked("its rows and the others lie in the graphs of two frameworks")
+        splits = tf.constant(list(itertools.accumulate(other.lengths, initial=0)))
+        return _TracedRows(self._backend, splits, other.depth)
 
     def are_surely(self, other: Rows) -> bool:
         return isinstance(other, _TracedRows) and other._splits is self._splits

@@ -71,6 +71,9 @@ class _TracedRows(_JaggedRows):
         return Unknown(self.backend, "row", self.tensor, row)
 
     def first_unlike(self, other: Rows | None) -> Any:
-        if not (other is None or isinstance(other, _JaggedRows)):
-            raise Unchecked("a graph compares the rows of a jagged tensor only with another's")
-        return Unknown(self.backend, "first unlike", self.tensor, other and other.tensor)
+        return Unknown(self.backend, "first unlike", self.tensor, getattr(other, "tensor", None))
+
+    def alongside(self, other: Rows) -> Rows:
+        if not isinstance(other, _TracedRows):
+            raise Unchecked("a graph compares the rows of a jagged tensor only with a traced one's")
+        return other

@@ -95,12 +95,14 @@ class Option(NamedTuple):
     device: str = ""
     tolerance: str = ""
     others: tuple = ()  # from OTHER_CLAUSES
+    trait: str = ""  # contiguous, requires_grad or detached
 
     def __str__(self):
         within = " or ".join(f"{a}{low}, {high}{b}" for a, low, high, b in self.intervals)
         clauses = " finite" * self.finite + " in " * bool(within) + within
         clauses += f" within {self.tolerance}" * bool(within and self.tolerance)
         clauses += "".join(f" {clause}" for clause in self.others)
+        clauses += f" {self.trait}".rstrip()
         device = f" @{self.device}" if self.device else ""
         return f"{self.dtype}[{', '.join(self.axes)}]{device}{clauses}"
 
@@ -179,7 +181,10 @@ def size_of(axis, a, b):
     return eval(axis.lstrip("#"), {"a": a, "b": b})
 
 
-def shape_fits(option, shape, names, run):
+def shape_fits(option, shape, names, run, t=()):
+    """`run` is what `*s` stands for, and `t` what `*t` does."""
+    spelled = (map(str, t) if axis == "*t" else [axis] for axis in option.axes)
+    option = option._replace(axes=tuple(itertools.chain(*spelled)))
     at = next((i for i, axis in enumerate(option.axes) if axis in RUNS), None)
     axes, shape = list(option.axes), list(shape)
     if at is not None:
@@ -234,12 +239,25 @@ def passes(specs, arrays):
     return False
 
 
-# Structures. A spec is an Option, None, a tuple or dict of specs, an Each or a OneOf.
+# Structures. A spec is an Option, None, a tuple or dict of specs, an Each, a OneOf or an If.
 
 
 class Each(NamedTuple):
     item: object
     length: object = None
+    deep: bool = False
+
+
+class If(NamedTuple):
+    condition: str  # Python, on the flags `p` and `q`
+    then: object
+    otherwise: object
+
+    def taken(self, flags):
+        return self.then if eval(self.condition, dict(flags)) else self.otherwise
+
+    def __str__(self):
+        return f"({self.then}) if {self.condition} else {self.otherwise}"
 
 
 class OneOf(NamedTuple):
@@ -253,6 +271,16 @@ class Tensor(NamedTuple):
     dtype: str
     device: str
     value: int
+    has_gaps: bool = False  # between its elements in memory
+    is_tracked: bool = False  # by autograd
+
+
+class Context(NamedTuple):
+    """The arguments that flags are read from, and the shape of the one that binds `*t`."""
+
+    p: object = None
+    q: object = None
+    t: tuple = ()
 
 
 class World(NamedTuple):
@@ -262,6 +290,7 @@ class World(NamedTuple):
     run: tuple
     shared_device: object  # under device="same"
     like: Tensor
+    context: Context
 
 
 def device_fits(option, tensor, world):
@@ -277,15 +306,29 @@ def tensor_fits(option, tensor, world):
     if option.dtype == "like.dtype":
         option = option._replace(dtype=world.like.dtype)
     has_values = tensor.device != "meta" and 0 not in tensor.shape
+    traits = {"": True, "contiguous": not tensor.has_gaps, "requires_grad": tensor.is_tracked}
+    traits["detached"] = not tensor.is_tracked
     return (
         dtype_fits(option, tensor.dtype)
         and device_fits(option, tensor, world)
-        and shape_fits(option, tensor.shape, world.names, world.run)
+        and shape_fits(option, tensor.shape, world.names, world.run, world.context.t)
+        and traits[option.trait]
         and (not has_values or value_fits(option, tensor.value, world.names))
     )
 
 
+def leaves_in(value):
+    if isinstance(value, Tensor):
+        return [value]
+    parts = value.values() if isinstance(value, dict) else value or ()
+    return [leaf for part in parts for leaf in leaves_in(part)]
+
+
 def fits(spec, value, world):
+    if isinstance(spec, If):
+        return fits(spec.taken(world.context._asdict()), value, world)
+    if isinstance(spec, Each) and spec.deep:
+        return fits(spec._replace(deep=False), leaves_in(value), world)
     if isinstance(spec, OneOf):
         return any(fits(option, value, world) for option in spec.options)
     if isinstance(spec, Option):
@@ -307,16 +350,9 @@ def fits(spec, value, world):
     )
 
 
-def shapes_in(value):
-    if isinstance(value, Tensor):
-        return [value.shape]
-    parts = value.values() if isinstance(value, dict) else value or ()
-    return [shape for part in parts for shape in shapes_in(part)]
-
-
-def structures_pass(specs, values, like, shared_devices):
+def structures_pass(specs, values, like, context, shared_devices):
     """Whether some meaning of the names, and one of `shared_devices`, makes every value fit."""
-    text, shapes = repr(specs), shapes_in(values)
+    text, shapes = repr(specs), [leaf.shape for leaf in leaves_in(values)]
     met = {1, *(size for shape in shapes for size in shape)}
     sizes = range(max(3, *met) + 1)
     a_sizes, b_sizes = (sizes if re.search(rf"\b{name}\b", text) else [0] for name in "ab")
@@ -325,5 +361,14 @@ def structures_pass(specs, values, like, shared_devices):
     return any(
         all(fits(spec, value, world) for spec, value in zip(specs, values, strict=True))
         for a, b, run, device in itertools.product(a_sizes, b_sizes, runs, shared_devices)
-        for world in [World({"a": a, "b": b}, run, device, like)]
+        for world in [World({"a": a, "b": b}, run, device, like, context)]
     )
+
+
+def rows_agree(values):
+    """Whether one length for each row suits all: each value is its kind and its rows' lengths."""
+    counts = {len(lengths) for kind, lengths in values if kind == "ragged"}
+    sizes = {lengths[0] for kind, lengths in values if kind == "dense"}
+    by_row = itertools.zip_longest(*(lengths for kind, lengths in values if kind != "dense"))
+    is_uneven = any(len({*row, *sizes} - {None}) > 1 for row in by_row)
+    return len(counts) < 2 and len(sizes) < 2 and not is_uneven

@@ -14,12 +14,13 @@ import tensor_contracts as tc
 from tensor_contracts.enforce.value_checker import Checker
 from tensor_contracts.spec.structures import written
 from tests.enforce import oracle
-from tests.enforce.oracle import Each, OneOf, Option, Tensor
+from tests.enforce.oracle import Context, Each, If, OneOf, Option, Tensor
 
 DTYPES = ["float32", "float16", "int32", "int8"]
 AXES = ["a", "b", "#a", "#a", "#b", "_", "2", "2*a", "b+1"]
 # The oracle does not know `?n`, nor that a condition on an unbound name is passed over.
 BEYOND_THE_ORACLE = ["a+b", "a//2", "a*b"]
+CONDITIONS = ["p", "not p", "p and q", "p or q is None", "not (p or q)", "q is not None"]
 CALLS = 8
 
 
@@ -27,17 +28,18 @@ class Case(NamedTuple):
     specs: tuple  # of x, y and the result
     device: object
     require: list
-    calls: list  # of the values of x, y, the result and `like`
+    calls: list  # of the values of x, y, the result and `like`, and a Context
     oracle_applies: bool
 
 
 class Maker:
-    def __init__(self, seed, devices, has_like=True):
-        self.has_like = has_like
+    def __init__(self, seed, devices, traits=(), has_like=True):
+        self.has_like = has_like  # and the arguments of a Context
         self.random, self.devices = random.Random(seed), devices
         self.pick = self.random.choice
         self.oracle_applies = self.chance(0.6)
         self.has_devices = len(devices) > 1 and self.chance(0.6)
+        self.traits = traits if self.chance(0.4) else ()
         self.depth = self.pick([0, 0, 1, 1, 2])
 
     def chance(self, probability):
@@ -48,6 +50,8 @@ class Maker:
         axes = [self.pick(words) for _ in range(self.pick([0, 1, 1, 1, 2]))]
         if self.chance(0.25):
             axes.insert(self.random.randint(0, len(axes)), self.pick(oracle.RUNS))
+        if self.has_like and self.chance(0.15):
+            axes.insert(self.random.randint(0, len(axes)), "*t")
         dtype = self.pick(
             ["", "", "", "float", "int", "int32", "float32", *["like.dtype"] * self.has_like]
         )
@@ -55,7 +59,16 @@ class Maker:
         intervals = (("[", "0", high, "]"),) if self.chance(0.15) else ()
         named = [*["like"] * 2 * self.has_like, "cpu", self.devices[-1]]
         device = self.pick(named) if self.has_devices and self.chance(0.3) else ""
-        return Option(dtype, tuple(axes), False, intervals, device)
+        trait = self.pick(self.traits) if self.traits and self.chance(0.4) else ""
+        dtype = "float" if trait == "requires_grad" else dtype
+        return Option(dtype, tuple(axes), False, intervals, device, trait=trait)
+
+    def conditional(self, in_each):
+        """A tensor's spec, which may depend on the flags."""
+        if not (self.has_like and self.chance(0.2)):
+            return self.option(in_each)
+        then, otherwise = self.conditional(in_each), self.conditional(in_each)
+        return If(self.pick(CONDITIONS), then, None if self.chance(0.2) else otherwise)
 
     def spec(self, depth, in_each=False):
         if self.chance(0.3):
@@ -66,7 +79,9 @@ class Maker:
     def plain_spec(self, depth, in_each):
         kind = self.pick(["tensor", "each", "each", "tuple", "dict"]) if depth else "tensor"
         if kind == "tensor":
-            return self.option(in_each)
+            return self.conditional(in_each)
+        if kind == "each" and self.chance(0.25):
+            return Each(self.conditional(True), self.pick([None, None, "a"]), deep=True)
         if kind == "each":
             return Each(self.spec(depth - 1, True), self.pick([None, None, "a", 2]))
         parts = [self.spec(depth - 1, in_each) for _ in range(self.pick([1, 2]))]
@@ -76,6 +91,9 @@ class Maker:
         """A value that fits, but for a slip now and then. `layout` chooses its structure."""
         if isinstance(spec, OneOf):
             return self.value(layout.choice(spec.options), world, layout)
+        if isinstance(spec, If):
+            flags = {"p": self.chance(0.5), "q": None} if self.slip() else world.context._asdict()
+            return self.value(spec.taken(flags), world, layout)
         if isinstance(spec, Option):
             return self.tensor(spec, world, layout)
         if isinstance(spec, Each):
@@ -83,6 +101,8 @@ class Maker:
             length = self.pick([0, 1, 2, 2, 3]) if length is None or self.slip() else length
             seed = layout.random()
             items = [self.value(spec.item, world, random.Random(seed)) for _ in range(length)]
+            if spec.deep and self.chance(0.6):
+                items = [{"p": items[:1]}, None, *items[1:]]
             return items if layout.random() < 0.7 else dict(zip("pqr", items, strict=False))
         if isinstance(spec, dict):
             fields = {key: self.value(part, world, layout) for key, part in spec.items()}
@@ -97,6 +117,8 @@ class Maker:
         for axis in option.axes:
             if axis == "...":
                 shape += [2] * self.pick([0, 1, 1, 2])
+            elif axis == "*t":
+                shape += world.context.t[self.slip() :]
             elif axis in oracle.RUNS:
                 shape += [1 if "#" in axis and self.chance(0.4) else n for n in world.run]
             elif axis == "_" or self.slip() or self.slip():
@@ -112,7 +134,13 @@ class Maker:
         dtype = usual if usual in fitting and self.chance(0.7) else self.pick(fitting)
         device = self.pick(self.devices) if self.has_devices and self.chance(0.15) else None
         value = self.pick([0, 1, 1, 1, 1, 2])
-        return Tensor(tuple(shape), dtype, device or world.like.device, value)
+        is_long = bool(self.traits and shape) and shape[-1] > 1 and 0 not in shape
+        has_gaps = is_long and self.chance(0.15)
+        can_be_tracked = "requires_grad" in self.traits and "float" in dtype
+        is_tracked = can_be_tracked and self.chance(
+            0.85 if option.trait == "requires_grad" else 0.15
+        )
+        return Tensor(tuple(shape), dtype, device or world.like.device, value, has_gaps, is_tracked)
 
     def case(self):
         specs = tuple(self.spec(self.depth) for _ in range(3))
@@ -126,9 +154,11 @@ class Maker:
             run = tuple(self.pick([1, 2, 3]) for _ in range(rank))
             at = self.pick(self.devices[:1] * 2 + self.devices) if self.has_devices else "cpu:0"
             like = Tensor((1,), self.pick(DTYPES[:1] * 4 + DTYPES), at, 0)
-            world = oracle.World(names, run, None, like)
+            t = tuple(self.pick([1, 2]) for _ in range(self.pick([rank, rank, 1]) % 2))
+            context = Context(self.chance(0.7), self.pick([None, 0, 1, 1]), t)
+            world = oracle.World(names, run, None, like, context)
             layout = random.Random(layouts[self.chance(0.25)])
-            calls.append((*(self.value(spec, world, layout) for spec in specs), like))
+            calls.append((*(self.value(spec, world, layout) for spec in specs), like, context))
         return Case(specs, device, require, calls, self.oracle_applies)
 
 
@@ -136,8 +166,8 @@ def as_spec(spec):
     if isinstance(spec, OneOf):
         return functools.reduce(operator.or_, (tc.Spec(as_spec(one)) for one in spec.options))
     if isinstance(spec, Each):
-        return tc.Each(as_spec(spec.item), spec.length)
-    if isinstance(spec, Option):
+        return tc.Each(as_spec(spec.item), spec.length, deep=spec.deep)
+    if isinstance(spec, (Option, If)):
         return str(spec)
     if isinstance(spec, dict):
         return {key: as_spec(part) for key, part in spec.items()}
@@ -147,14 +177,17 @@ def as_spec(spec):
 def build(value, place):
     """The real value. `place(array, device)` makes a framework's tensor."""
     if isinstance(value, Tensor):
-        return place(np.full(value.shape, value.value, value.dtype), value.device)
+        shape = (*value.shape[:-1], 2 * value.shape[-1]) if value.has_gaps else value.shape
+        tensor = place(np.full(shape, value.value, value.dtype), value.device)
+        tensor = tensor[..., ::2] if value.has_gaps else tensor
+        return tensor.requires_grad_() if value.is_tracked else tensor
     if isinstance(value, dict):
         return {key: build(item, place) for key, item in value.items()}
     return None if value is None else [build(item, place) for item in value]
 
 
 def contracted(case, ran):
-    def body(x, y, result, like):
+    def body(x, y, result, like, p, q, t):
         ran.append(True)
         for argument in (x, y):  # what was checked before the body still counts after it
             if isinstance(argument, (list, dict)):
@@ -162,22 +195,23 @@ def contracted(case, ran):
         return result
 
     x, y, returns = map(as_spec, case.specs)
-    return tc.contract(x, y, returns=returns, device=case.device, require=case.require)(body)
+    t = "[*t] @cpu"
+    return tc.contract(x, y, t=t, returns=returns, device=case.device, require=case.require)(body)
 
 
 def outcome(function, ran, call, place):
     """Whether the call passed, and whether the body ran."""
     ran.clear()
     try:
-        function(*(build(value, place) for value in call))
+        function(*(build(value, place) for value in call[:4]), *call[4][:2], np.ones(call[4].t))
     except tc.ContractError:
         return False, bool(ran)
     return True, bool(ran)
 
 
-def check_calls(seed, devices, place):
+def check_calls(seed, devices, place, traits=()):
     """A contract that has seen earlier calls, a new one and the oracle give one verdict."""
-    case, ran = Maker(seed, devices).case(), []
+    case, ran = Maker(seed, devices, traits).case(), []
     try:
         warm = contracted(case, ran)
     except tc.SpecError:  # such as a name that nothing binds
@@ -191,10 +225,10 @@ def check_calls(seed, devices, place):
     for call, (passed, body_ran) in zip(case.calls[:3], colds, strict=False):
         where = f"seed {seed}: {call} under {case[:3]}"
         if case.oracle_applies:
-            arguments_pass = oracle.structures_pass(case.specs[:2], call[:2], call[3], shared)
+            arguments_pass = oracle.structures_pass(case.specs[:2], call[:2], *call[3:], shared)
             assert body_ran == arguments_pass, where
             if body_ran and (passed or not may_choose_badly):
-                whole_passes = oracle.structures_pass(case.specs, call[:3], call[3], shared)
+                whole_passes = oracle.structures_pass(case.specs, call[:3], *call[3:], shared)
                 assert passed == whole_passes, where
 
 

@@ -78,14 +78,17 @@ def test_names_are_solved_for_in_any_order(pairs):
 
 
 @pytest.mark.parametrize(
-    ("devices", "place"),
-    [(["cpu:0"], sequences.on_numpy), (["cpu:0", "meta"], sequences.on_torch)],
+    ("devices", "place", "traits"),
+    [
+        (["cpu:0"], sequences.on_numpy, ["contiguous"]),
+        (["cpu:0", "meta"], sequences.on_torch, ["contiguous", "requires_grad", "detached"]),
+    ],
     ids=["numpy", "torch"],
 )
 @settings(max_examples=settings.default.max_examples // 2)
 @given(seed=st.integers(0, 2**32))
-def test_verdict_does_not_depend_on_earlier_calls(devices, place, seed):
-    sequences.check_calls(seed, devices, place)
+def test_verdict_does_not_depend_on_earlier_calls(devices, place, traits, seed):
+    sequences.check_calls(seed, devices, place, traits)
     sequences.check_sizes(seed, devices, place)
 
 
@@ -99,3 +102,51 @@ def test_verdict_on_several_jax_devices_does_not_depend_on_earlier_calls():
     """
     root = Path(__file__).parents[2]
     python(program, settings.default.max_examples // 10, cwd=root, JAX_NUM_CPU_DEVICES="2")
+
+
+SHAPES = st.lists(st.sampled_from([1, 2, 3]), max_size=2).map(tuple)
+
+
+@settings(max_examples=settings.default.max_examples // 8)
+@given(
+    st.permutations(["*t", "a", "2"]),
+    st.sampled_from(oracle.RUNS),
+    st.integers(0, 3),
+    st.tuples(SHAPES, SHAPES, SHAPES),
+    st.lists(st.booleans(), min_size=3, max_size=3),
+)
+def test_several_runs_in_a_graph_agree_with_the_oracle(axes, run, at, drawn, hidden):
+    (s, t, other), axes = drawn, (*axes[:at], run, *axes[at:])
+    option, sizes = oracle.Option("", axes, False, ()), {"*t": t, "a": [3], "2": [2], run: s}
+    function = tc.contract(str(option), "[*t a]", "[*s]")(lambda x, y, z: z)
+    ranks = [
+        None if is_hidden else [None] * n
+        for is_hidden, n in zip(hidden[1:], (len(t) + 1, len(s)), strict=True)
+    ]
+    for slip in ({}, {"*t": other}, {run: other}):
+        shape = [size for axis in axes for size in (sizes | slip)[axis]]
+        signature = map(tf.TensorSpec, [None if hidden[0] else [None] * len(shape), *ranks])
+        traced = tf.function(function, list(signature), autograph=False)
+        arrays = [np.ones(one, "float32") for one in (shape, (*t, 3), s)]
+        assert passes(traced, arrays) == oracle.shape_fits(option, shape, {"a": 3, "b": 0}, s, t)
+
+
+ROWS = st.tuples(
+    st.sampled_from(["ragged", "ragged", "list", "dense"]),
+    st.sampled_from([[2, 2], [2, 2], [2, 0], [2, 0], [1, 1], [2], [2, 2, 1]]),
+)
+
+
+@settings(max_examples=settings.default.max_examples // 3)
+@given(st.tuples(ROWS, ROWS, ROWS), st.booleans())
+def test_rows_agree_with_the_oracle(values, in_graph):
+    makers = {
+        "ragged": lambda rows: tf.RaggedTensor.from_row_lengths(tf.ones(sum(rows)), rows),
+        "list": lambda rows: [tf.ones(n) for n in rows],
+        "dense": lambda rows: tf.ones((len(rows), rows[0])),
+    }
+    x, y, result = (tc.Each("[?n]") if kind == "list" else "[_ ?n]" for kind, _ in values)
+    function = tc.contract(x, y, returns=result)(lambda x, y, out: out)
+    arguments = [makers[kind](rows) for kind, rows in values]
+    function = tf.function(function, autograph=False) if in_graph else function
+    assert passes(function, arguments) == passes(function, arguments) == oracle.rows_agree(values)

@@ -96,7 +96,8 @@ class _NamedRows:
         violations = len(self._state.violations)
         self._demand(other.count, own.count, claim.seen, (*said, f" ({self._origin})."))
         if len(self._state.violations) == violations:
-            row = own.first_unlike(other) if own.is_traced else other.first_unlike(own)
+            other, own = own.alongside(other), other.alongside(own)
+            row = own.first_unlike(other)
             self._demand_row(claim, other, row, own.length(row), self._origin)
 
     def compare_one_size(self, binding: Binding) -> None:

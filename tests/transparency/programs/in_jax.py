@@ -7,6 +7,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+import tensor_contracts as tc
 from tests.transparency.harness import Programs
 
 program = Programs()
@@ -128,3 +129,14 @@ def equinox_module_trained_under_jit(run):
         loss, model = step(model, run.activation(rows()))
         run.keep("step", [loss, jax.tree.leaves(model), isinstance(model, eqx.nn.MLP)])
         run.end_step()
+
+
+@program
+def every_leaf_and_a_traced_flag(run):
+    def scale(tree, x, flip):
+        return jax.tree.map(lambda leaf: leaf * jnp.where(flip, -x.sum(), x.sum()), tree)
+
+    leaves = tc.Each("float[*?s] finite", deep=True)
+    scale = run.declare(scale, leaves, "[3 4] if flip else [3 _]", returns=leaves)
+    tree = {"w": jnp.ones((2, 3)), "more": [jnp.ones(2), None]}
+    call_twice(run, lambda x: jax.jit(scale)(tree, x, x[0, 0] > 0))

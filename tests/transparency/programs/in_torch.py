@@ -467,3 +467,14 @@ def nan_in_the_forward_pass_of_one_step(run):
 @program(faulty=True)
 def nan_in_the_backward_pass_of_one_step(run):
     with_one_bad_step(run, Apply(lambda self, x: x.abs().sqrt()))
+
+
+@program
+def properties_and_a_condition_through_training_and_evaluation(run):
+    x = "float[*b 4] contiguous detached"
+    returns = "float[*b ... 3] requires_grad if self.training else float[*b 3]"
+    model = run.declare(Net(), x, returns=returns)
+    train(run, model)
+    with torch.no_grad():
+        run.keep("without gradients", model(rows()))
+        run.keep("evaluated", model.eval()(rows()))
