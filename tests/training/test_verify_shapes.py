@@ -74,7 +74,7 @@ def test_rows_are_ragged_and_agree(backend):
         assert x.is_nested if backend == "torch" else isinstance(x, tf.RaggedTensor)
         return x + y
 
-    assert tc.verify(add, backend=backend).tried
+    assert "independent" in tc.verify(add, backend=backend, independent="b").notes[-1]
     assert len(set(lengths[0])) > 1
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensor_contracts.backends.protocols.tensors import Facts
+from tensor_contracts.backends.protocols.tensors import RAGGED, Facts
 from tensor_contracts.backends.registry import dry_runs_in_use
 from tensor_contracts.enforce.match import container_access
 from tensor_contracts.enforce.match.places import Place, Seen
@@ -176,11 +176,21 @@ def _part(
     place: Place, facts: Facts, axes: Sequence[int], kept: range
 ) -> Iterator[tuple[str, Any]]:
     if facts.dtype not in ("string", "object", "key") and facts.backend.values_are(facts) == "here":
-        array = facts.backend.to_numpy(facts.value, True)
+        array = _as_array(facts)
         for axis in axes:
             array = np.take(array, kept, axis)
         wide = np.array(array, complex if array.dtype.kind == "c" else float)
         yield str(place), (wide, _TOLERANCES.get(facts.dtype, _TOLERANCE))
+
+
+def _as_array(facts: Facts) -> Any:
+    """The tensor with all of its axes. The rows of a ragged one are filled up with zeros."""
+    shape, to_numpy = facts.shape or (), facts.backend.to_numpy
+    if RAGGED not in shape:
+        return to_numpy(facts.value, True)
+    rows = [to_numpy(facts.value[i], True) for i in range(shape[0])]
+    widest = np.max([row.shape for row in rows], 0)
+    return np.stack([np.pad(row, [(0, gap) for gap in widest - row.shape]) for row in rows])
 
 
 def _tensors(value: Any, place: Place) -> Iterator[tuple[Place, Facts]]:
