@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tensor_contracts.backends.unknown import Unknown
@@ -53,6 +53,18 @@ class Pipelines(Protocol):
 
     def beneath_batches(self, step: Any) -> Unbatched | None:
         """The samples that a pipeline makes its batches of, if they can be found."""
+
+    def changes_batches(self, step: Any) -> bool:
+        """Whether a function is applied after the samples were batched."""
+
+    def repeats(self, step: Any) -> bool:
+        """Whether the pipeline gives its data more than once, on purpose."""
+
+    def files(self, step: Any) -> Sequence[Any]:
+        """The file of each sample, where they are listed and no step changes their order."""
+
+    def cut_from_one_reshuffle(self, first: Any, second: Any) -> bool:
+        """Whether both take their part from one shuffle, which has a new order for each pass."""
 
     def first_row(self, batch: Any) -> tuple[Any, int]:
         """The first sample of a batch, and the number of its samples."""

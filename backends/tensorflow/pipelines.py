@@ -5,7 +5,7 @@ A pipeline's steps are reached through the undocumented `_inputs` and `_function
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -25,6 +25,11 @@ _IN_MEMORY = ("Range", "Tensor", "TensorSlice")
 _REARRANGES = ("Batch", "ParallelBatch", "PaddedBatch", "Unbatch", "Concatenate", "Zip")
 _MAPS = ("FlatMap", "Map", "ParallelMap")
 _COUNTABLE = frozenset({*_IN_MEMORY, *_REARRANGES, *_MAPS, *_CHOOSES})
+_CUTS = ("Shard", "Skip", "Take")
+_ONE_FOR_ONE = (
+    *("AssertCardinality", "Batch", "Cache", "Map", "Options", "PaddedBatch"),
+    *("ParallelBatch", "ParallelMap", "Prefetch", "Unbatch", "Zip"),
+)
 _OPS = "tensorflow.python.data.ops.dataset_ops"
 _rewrite = optional(f"{_OPS}:apply_rewrite") or optional(f"{_OPS}:_apply_rewrite")
 
@@ -121,6 +126,43 @@ def beneath_batches(step: Any) -> Unbatched | None:
             kept = step
         step = inputs[0]
     return Unbatched(step, step if kept is None else kept, same_sizes) if batched else None
+
+
+def changes_batches(step: Any) -> bool:
+    """Whether a function is applied after the samples were batched."""
+    while kind_of(step) in _CHOOSES:
+        (step,) = step._inputs()
+    return kind_of(step) not in _BATCHES
+
+
+def repeats(step: Any) -> bool:
+    """Whether the pipeline gives its data more than once, on purpose."""
+    return any(kind_of(one) == "Repeat" for one in _steps(step))
+
+
+def files(step: Any) -> Sequence[Any]:
+    """The file of each sample, where Keras has listed them and no step changes their order."""
+    steps = list(_steps(step))
+    if any(kind_of(one) not in (*_IN_MEMORY, *_ONE_FOR_ONE) for one in steps):
+        return ()
+    return next((one.file_paths for one in steps if hasattr(one, "file_paths")), ())
+
+
+def cut_from_one_reshuffle(first: Any, second: Any) -> bool:
+    """Whether both take their part from one shuffle, which has a new order for each pass."""
+    return not _cut_reshuffles(first, False).isdisjoint(_cut_reshuffles(second, False))
+
+
+def _cut_reshuffles(step: Any, is_cut: bool) -> set[int]:
+    """A cache would freeze the order, and a filter may choose by content, so each ends the look."""
+    kind, found = kind_of(step), set()
+    if kind == "Shuffle" and is_cut and getattr(step, "_reshuffle_each_iteration", False):
+        if int(getattr(step, "_buffer_size", 1)) != 1:
+            found.add(id(step))
+    if kind != "Cache" and kind in (*_ONE_FOR_ONE, *_CUTS, "Repeat", "Shuffle"):
+        for earlier in step._inputs():
+            found |= _cut_reshuffles(earlier, is_cut or kind in _CUTS)
+    return found
 
 
 def _ranks(step: Any) -> list[Any]:

@@ -75,6 +75,9 @@ def _parser() -> argparse.ArgumentParser:
     audit = commands.add_parser("audit", help="read a whole dataset and report every bad sample")
     audit.add_argument("target", help=f"{where} a dataset, a loader or what makes one")
     audit.add_argument("--spec", help="a spec, a tuple or dict of them, or pkg.mod:name of one")
+    audit.add_argument(
+        "--against", metavar="TARGET", help="a second one, such as the validation set"
+    )
     audit.add_argument("--workers", type=int, default=0, metavar="N", help="DataLoader workers")
     audit.add_argument("--limit", type=int, metavar="N", help="stop after N samples or batches")
     audit.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -108,10 +111,14 @@ def _audit(options: argparse.Namespace) -> int:
     with _printing_to_stderr() if options.json else contextlib.nullcontext():
         spec = None if options.spec is None else spec_from(options.spec)
         source = load(options.target)
+        other = None if options.against is None else load(options.against)
+        if other is None and options.against is not None:
+            raise Misuse(f"--against takes a dataset or a loader, and {options.against} is None.")
         with _joined_ranks():
-            if callable(source) and (inspect.isclass(source) or not _holds_samples(source)):
-                source = _made_by(source, options.target)
-            report = tc.audit(source, spec, workers=options.workers, limit=options.limit)
+            source, other = _data(source, options.target), _data(other, options.against)
+            report = tc.audit(
+                source, spec, against=other, workers=options.workers, limit=options.limit
+            )
             rank = ranks()[0]
     if rank == 0:
         print(json.dumps(as_data(report), indent=2) if options.json else report, flush=True)
@@ -119,8 +126,13 @@ def _audit(options: argparse.Namespace) -> int:
     return CLEAN if report.ok or rank else VIOLATIONS
 
 
-def _holds_samples(source: Any) -> bool:
-    return any(hasattr(source.__class__, name) for name in ("__getitem__", "__iter__"))
+def _data(target: Any, path: str) -> Any:
+    """`target`, or the data that it makes. The audit calls a generator function for each pass."""
+    holds_samples = any(hasattr(target.__class__, name) for name in ("__getitem__", "__iter__"))
+    if inspect.isgeneratorfunction(target) and not _needs(target):
+        return target
+    is_factory = callable(target) and (inspect.isclass(target) or not holds_samples)
+    return _made_by(target, path) if is_factory else target
 
 
 def _verify(options: argparse.Namespace) -> int:

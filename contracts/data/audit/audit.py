@@ -7,16 +7,19 @@ import inspect
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensor_contracts.backends import datasets, registry
-from tensor_contracts.data.audit import findings
+from tensor_contracts.data.audit import contents, findings
 from tensor_contracts.data.audit.causes import one_line
+from tensor_contracts.data.audit.file_names import FileNames
+from tensor_contracts.data.audit.ranks import merged
+from tensor_contracts.data.audit.remarks import Remark, about, counted, listed
 from tensor_contracts.data.audit.report import Report
-from tensor_contracts.data.audit.rows import by_position
+from tensor_contracts.data.audit.rows import Arrays, by_position
 from tensor_contracts.data.audit.sources import Epoch, Reading, SourceReader
-from tensor_contracts.data.audit.tally import Tally, contract_for
+from tensor_contracts.data.audit.tally import contract_for
 from tensor_contracts.data.origins import name_of
 from tensor_contracts.data.sampler import BucketSampler, whole_number
 from tensor_contracts.data.samples import HELD
@@ -32,7 +35,12 @@ _SECONDS_AFTER_CTRL_C = 1
 
 
 def audit(
-    source: Any, spec: SpecLike = None, *, workers: int = 0, limit: int | None = None
+    source: Any,
+    spec: SpecLike = None,
+    *,
+    against: Any = None,
+    workers: int = 0,
+    limit: int | None = None,
 ) -> Report:
     """Read all of a dataset or loader, never stopping at a bad sample, and report on it.
 
@@ -40,14 +48,17 @@ def audit(
     `torch.distributed` job every rank must call it, and each gets the merged report.
 
     Args:
-        source: A dataset, a loader, or any iterable of samples.
+        source: A dataset, a loader, a pair of arrays `(X, y)`, or any iterable of samples.
         spec: What a sample must be. Without it the audit takes the dataset's own contract, or
             infers a spec and points at the outliers.
+        against: A second source, such as the validation set. Samples that are in both, and a split
+            that changes with each pass, are findings.
         workers: How many `DataLoader` workers read the samples.
-        limit: The most samples, or batches, to read.
+        limit: The most samples, or batches, to read of each source.
 
     Returns:
-        A report with `ok`, `violations`, `findings`, `sizes`, `per_sample(name)` and `spec`.
+        A report with `ok`, `violations`, `findings`, `warnings`, `sizes`, `per_sample(name)` and
+        `spec`.
 
     Example:
         >>> report = tc.audit([np.ones(2)] * 9 + [np.ones(3)])
@@ -57,25 +68,96 @@ def audit(
     form = None if spec is None else written(spec)
     if form is not None:
         contract_for(form)  # so that a faulty spec is refused before anything is read
-    source = source() if _makes_samples(source) else source
     limit = None if limit is None else whole_number(limit, "limit", 1)
-    reader = SourceReader(form, whole_number(workers, "workers", 0), limit)
-    _refuse_misuse(source, workers, limit)
-    reader.read(by_position(source))
-    reading, epochs = _merged(reader.reading)
-    nothing = not reading.samples.checked or any(not epoch.yielded for epoch in epochs[:1])
-    if nothing and not reading.interrupted:
-        raise ValueError(f"There is nothing to audit: {name_of(source)} is empty.")
+    options = _Options(form, whole_number(workers, "workers", 0), limit)
+    source = _opened(source, "audit", options)
+    other = None if against is None else _opened(against, "against", options)
+    own = _read(source, options)
+    reading, others = own.reading, []
+    if other is not None and not reading.interrupted:
+        others.append(_read(other, options, thorough=False))
+        if _may_change(against, others[0]):
+            others.append(_read(_opened(against, "against", options), options, thorough=False))
     try:
-        report = _report(source, reading, epochs, math.inf)
+        report = _report(own, math.inf)
+        _add_remarks(report, own, others)
     except KeyboardInterrupt:
         reading.interrupted = True
-        report = _report(source, reading, epochs, time.monotonic() + _SECONDS_AFTER_CTRL_C)
+        report = _report(own, time.monotonic() + _SECONDS_AFTER_CTRL_C)
     tally = reading.batches or reading.samples
     tally.keep_only_sizes()
     if tally.unchecked:
         warn_not_checked(f"the audit of {_title(source)}", [f"{one}." for one in tally.unchecked])
     return report
+
+
+class _Options(NamedTuple):
+    form: Written | None
+    workers: int
+    limit: int | None
+
+
+class _Pass(NamedTuple):
+    """One pass over a source, by all ranks."""
+
+    source: Any  # a table as a dataset of its rows
+    reading: Reading
+    epochs: list[Epoch]
+    title: str
+
+
+def _opened(source: Any, taker: str, options: _Options) -> Any:
+    source = source() if _makes_samples(source) else source
+    _refuse_misuse(source, taker, options.workers, options.limit)
+    return source
+
+
+def _read(source: Any, options: _Options, thorough: bool = True) -> _Pass:
+    """The source that is audited is read `thorough`ly. The other is only compared with it."""
+    reader = SourceReader(options.form if thorough else None, *options[1:], thorough)
+    rows = by_position(source, options.form)
+    reader.read(rows)
+    reading, epochs = merged(reader.reading)
+    nothing = not epochs[0].yielded if epochs else False
+    if (nothing or (not reading.samples.checked and (thorough or not epochs))) and (
+        not reading.interrupted
+    ):
+        what = "audit" if thorough else "audit against"
+        raise ValueError(f"There is nothing to {what}: {name_of(source)} is empty.")
+    return _Pass(rows, reading, epochs, "the arrays" if type(rows) is Arrays else _title(source))
+
+
+def _may_change(source: Any, first: _Pass) -> bool:
+    """Whether a second pass is possible, and could give other samples."""
+    reading = first.reading
+    if reading.interrupted or isinstance(getattr(source, "dataset", source), Iterator):
+        return False
+    if reading.indexed:
+        return bool(findings.never_drawn(reading, first.epochs))
+    return True
+
+
+def _add_remarks(report: Report, own: _Pass, others: list[_Pass]) -> None:
+    """Add what the contents of the samples show, and the names of the files."""
+    said: list[Remark] = list(contents.of_one_source(*own[:3]))
+    if others:
+        ours, theirs, *again = (contents.split_of(*one[:3]) for one in (own, *others))
+        said += contents.of_two_sources(ours, theirs, again[0] if again else None)
+        said += contents.faults_of_the_other(others[0].reading, others[0].epochs)
+        report._notes += contents.not_compared(ours, theirs)
+    files = FileNames(own.source, own.reading)
+    for one in (*said, *report.findings):
+        if isinstance(one, Remark):
+            one.files = files.of(one.indices)
+    if report._noun == "samples":
+        report.files = {
+            i: file for one in report.causes for i, file in files.of(one.indices).items()
+        }
+    report.findings += [one for one in said if one.kind in contents.CERTAIN]
+    report.warnings = [one for one in said if one.kind not in contents.CERTAIN]
+    for reading in (one.reading for one in others if one.reading.interrupted):
+        stop = "The audit was interrupted while it read the data that this is audited against."
+        report.findings.append(f"{stop} {reading.reason}".strip())
 
 
 def _makes_samples(source: Any) -> bool:
@@ -92,61 +174,31 @@ def _title(source: Any) -> str:
     return "the tf.data pipeline" if datasets.is_pipeline(source) else name_of(source)
 
 
-def _refuse_misuse(source: Any, workers: int, limit: int | None) -> None:
+def _refuse_misuse(source: Any, taker: str, workers: int, limit: int | None) -> None:
+    """`taker` is the function or the argument that was given `source`."""
     cls = source.__class__
     if isinstance(source, type):
-        raise TypeError(f"audit takes a dataset, not its class. Did you mean {source.__name__}()?")
+        raise TypeError(
+            f"{taker} takes a dataset, not its class. Did you mean {source.__name__}()?"
+        )
     if datasets.is_tensordict(cls):
         if not source.batch_size:
             raise TypeError(
-                f"audit reads the rows of a {cls.__name__}, and this one has no batch axis. "
+                f"{taker} reads the rows of a {cls.__name__}, and this one has no batch axis. "
                 "Give it a batch_size, or pass [source] if it is one sample."
             )
     elif isinstance(source, Mapping):
         raise TypeError(
-            f"audit takes one dataset, not a {cls.__name__}. Pass one of its values, such as a "
+            f"{taker} takes one dataset, not a {cls.__name__}. Pass one of its values, such as a "
             "split; or, if they are samples, list(source.values())."
         )
     readable = datasets.is_map_style(cls) or getattr(cls, "__iter__", None)
     if isinstance(source, (str, bytes, os.PathLike)) or not readable:
-        raise TypeError(f"audit takes a dataset or a loader, not a {cls.__name__}.")
+        raise TypeError(f"{taker} takes a dataset or a loader, not a {cls.__name__}.")
     if limit is None and datasets.is_endless(source):
         raise ValueError(f"The audit of {name_of(source)} would never end. Give it a limit.")
     if workers and not registry.loaders_are_installed():
         raise ValueError("workers are those of PyTorch's DataLoader, and torch is not installed.")
-
-
-def _merged(own: Reading) -> tuple[Reading, list[Epoch]]:
-    """The readings of all ranks as one, and the epoch of each."""
-    readings = [own]
-    if datasets.ranks()[1] > 1:
-        readings = registry.loaders().gather(own)
-    first, *others = readings
-    first.interrupted = any(one.interrupted for one in readings)
-    reasons = [f"Rank {rank}: {one.reason}" for rank, one in enumerate(readings) if one.reason]
-    if others and reasons:
-        first.reason = reasons[0]
-    # A source that does not split itself gives every rank the same, which is counted once.
-    if not first.indexed and all(_marks(one.samples) == _marks(first.samples) for one in others):
-        others = []
-    same_draws = first.indexed and all(one.epoch == first.epoch for one in others)
-    for other in others:
-        for part in ("samples", "data", "drawn", *([] if same_draws else ["batches"])):
-            ours, theirs = getattr(first, part), getattr(other, part)
-            if ours is not None and theirs is not None:
-                ours.absorb(theirs, 0 if first.indexed and part == "samples" else ours.checked)
-    if others and not first.indexed:
-        first.total = None
-    epochs = [one.epoch for one in (first, *([] if same_draws else others))]
-    return first, [epoch for epoch in epochs if epoch is not None]
-
-
-def _marks(tally: Tally) -> list[Any]:
-    """What tells one stream from another."""
-    spans = [(span.low, span.high) for kind in tally.kinds.values() for span in kind.spans]
-    tables = [*tally.sizes.values(), *(kind.table for kind in tally.kinds.values())]
-    bad = [group.positions for group in tally.causes.values()]
-    return [tally.checked, spans, [table.cells for table in tables], bad]
 
 
 def _judged(reading: Reading, until: float) -> tuple[Written, bool]:
@@ -165,26 +217,20 @@ def _judged(reading: Reading, until: float) -> tuple[Written, bool]:
     return shown, whole
 
 
-def _indices_in(source: Any, reading: Reading) -> Callable[[int], int]:
-    """From a position to the index beneath any `Subset`."""
-    dataset = source.dataset if reading.epoch and reading.indexed else source
-    if reading.batches is not None or not datasets.is_subset(dataset.__class__):
-        return int
-    total = reading.total or 0
-    return lambda at: int(datasets.beneath_subsets(dataset, at)[1]) if at < total else at
-
-
-def _report(source: Any, reading: Reading, epochs: list[Epoch], until: float) -> Report:
+def _report(own: _Pass, until: float) -> Report:
     """The report. Samples that are not yet matched at the time `until` are left out."""
+    source, reading, epochs, title = own
     (form, whole), tally = _judged(reading, until), reading.batches or reading.samples
     noun = "batches" if reading.batched or reading.batches else "samples"
-    index_of = _indices_in(source, reading)
-    report = Report(tally, spec_of(tally.form or form), _title(source), noun, index_of)
+    index_of = int if reading.batches else contents.indices_in(source, reading)
+    report = Report(tally, spec_of(tally.form or form), title, noun, index_of)
     said, notes = report.findings, report._notes
+    if type(source) is Arrays and len(set(source.lengths)) > 1:
+        said.append(f"The arrays have {listed(source.lengths)} rows, so they do not pair up.")
     for rank, epoch in enumerate(epochs):
         said += findings.of_epoch(epoch, f" on rank {rank}" if len(epochs) > 1 else "")
     if len({epoch.yielded for epoch in epochs}) > 1 and all(epoch.ended for epoch in epochs):
-        counts = findings.listed([epoch.yielded for epoch in epochs])
+        counts = listed([epoch.yielded for epoch in epochs])
         said.append(
             f"The ranks yield {counts} {epochs[0].noun}, so some would wait for the others."
         )
@@ -203,13 +249,14 @@ def _report(source: Any, reading: Reading, epochs: list[Epoch], until: float) ->
     said += findings.of_layouts(tally)
     for path, seen in report.values.items() if report.inferred else ():
         if seen.not_finite:
-            where = findings.counted(len(seen.not_finite), noun)
-            listed = findings.listed(seen.not_finite)
-            said.append(f"{one_line(path)} holds a NaN or an infinity in {where}: {listed}.")
+            where = counted(len(seen.not_finite), noun)
+            which = listed(seen.not_finite)
+            words = f"{one_line(path)} holds a NaN or an infinity in {where}: {which}."
             if not is_rare(len(seen.not_finite), tally.checked):
-                said[-1] += " If that is meant, give the audit its spec without finite."
+                words += " If that is meant, give the audit its spec without finite."
+            said.append(words if noun == "batches" else about(words, "not finite", seen.not_finite))
     if tally.fit_shown:
-        which = findings.listed(list(map(index_of, tally.fit_shown)))
+        which = listed(list(map(index_of, tally.fit_shown)))
         notes.append(f"A spec cannot ask for text or for a class, so this one would take {which}.")
     if report.never_drawn and reading.total and not any("never drawn" in one for one in said):
         notes.append(findings.never_drawn_words(report.never_drawn, reading.total))

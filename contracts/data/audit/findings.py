@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tensor_contracts.data.audit.readers import MAX_ERRORS_IN_A_ROW
+from tensor_contracts.data.audit.remarks import counted
 from tensor_contracts.data.audit.sources import Epoch, Reading
 from tensor_contracts.data.audit.tally import MAX_LAYOUTS, Tally
 from tensor_contracts.enforce.match.places import show_sizes
 
 _CHANCE = 0.05  # below this, a fair sampler would hardly have done it
-
-
-def counted(count: int, plural: str) -> str:
-    return f"{count:,} {plural if count != 1 else {'batches': 'batch'}.get(plural, plural[:-1])}"
-
-
-def listed(numbers: Sequence[int], most: int = 8) -> str:
-    return ", ".join([*map(str, numbers[:most]), *(["..."] if len(numbers) > most else [])])
 
 
 def of_epoch(epoch: Epoch, where: str) -> Iterator[str]:
@@ -53,12 +46,12 @@ def never_drawn(reading: Reading, epochs: list[Epoch]) -> int | None:
     if reading.total is None or not epochs or not all(epoch.ended for epoch in epochs):
         return None
     if reading.indexed:
-        return int(reading.total - _was_drawn(reading.total, epochs).sum())
+        return int(reading.total - was_drawn(reading.total, epochs).sum())
     rows = sum(epoch.rows for epoch in epochs)
     return None if not rows or epochs[0].failed else max(reading.total - rows, 0)
 
 
-def _was_drawn(total: int, epochs: list[Epoch]) -> Any:
+def was_drawn(total: int, epochs: list[Epoch]) -> Any:
     drawn = np.zeros(total, bool)
     for epoch in epochs:
         indices = np.array(epoch.indices, np.int64)
@@ -78,7 +71,7 @@ def of_draws(reading: Reading, epochs: list[Epoch], deliberate: bool) -> Iterato
     if not epochs or not all(epoch.whole for epoch in epochs):
         return
     data, batches = reading.data or reading.samples, sum(epoch.yielded for epoch in epochs)
-    drawn = _was_drawn(reading.total or 0, epochs) if reading.indexed else None
+    drawn = was_drawn(reading.total or 0, epochs) if reading.indexed else None
     stuck = []
     for name in data.names():
         sizes = Counter(size for _, size in data.column(name))

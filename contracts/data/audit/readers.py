@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tensor_contracts.data.audit.batch_rows import rows_in
 from tensor_contracts.data.audit.causes import words_of
+from tensor_contracts.data.audit.profile import Profile
+from tensor_contracts.data.audit.repeats import CERTAIN_BITS, bits_in
 from tensor_contracts.data.audit.stops import Whereabouts
-from tensor_contracts.data.audit.tally import Tally, contract_for, raise_if_fatal
+from tensor_contracts.data.audit.tally import Profiled, Tally, contract_for, raise_if_fatal
 from tensor_contracts.data.samples import audited
+from tensor_contracts.observe.layouts import Piece, survey
 from tensor_contracts.spec.structures import Written
 
 MAX_ERRORS_IN_A_ROW = 1000
 _PROGRESS_SECONDS = 0.05
+_LEAST_REDRAWS, _MOST_REDRAWS, _REDRAW_SECONDS = 8, 64, 2
 
 
 class Raised(NamedTuple):
@@ -52,6 +58,8 @@ class Batch(NamedTuple):
     samples: Tally
     batch: Tally | None  # if the spec is one of batches
     failure: str | None
+    worker: int  # the id of its process
+    labels: Profile  # of the tokens and labels that the collate function gave
 
 
 @contextlib.contextmanager
@@ -77,6 +85,13 @@ def enter(tally: Tally, position: int, sample: Any) -> None:
         tally.add_error(position, sample.error)
     else:
         tally.add(position, sample)
+
+
+def pieces_of(value: Any) -> list[Piece]:
+    """The contents of a sample or a batch; none if they cannot be read."""
+    pieces: list[Piece] = []
+    failed = type(value) is Raised or type(attempt(survey, value, [], [], pieces)) is Raised
+    return [] if failed else pieces
 
 
 def read_into(
@@ -123,6 +138,8 @@ class Task(NamedTuple):
     declared: Written | None  # that the dataset has itself
     whereabouts: Whereabouts
     batch_size: int | None
+    profiled: Profiled
+    redrawn: int | None  # the index by which the workers' augmentations are compared
 
 
 class _Guard:
@@ -142,13 +159,37 @@ class _Guard:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._tc_guarded, name, value)
 
+    def _tc_tally(self) -> Tally:
+        """A new tally. The first one of a worker also gets that worker's redraws."""
+        task = self._tc_task
+        tally = Tally(task.form, task.profiled)
+        if task.redrawn is not None:
+            self.__dict__["_tc_task"] = task._replace(redrawn=None)
+            task.whereabouts.mark(task.redrawn)
+            with auditing(task.declared):
+                tally.profile.redraws.append(_redraws(self._tc_guarded, task.redrawn))
+        return tally
+
+
+def _redraws(dataset: Any, index: int) -> list[int]:
+    """The hashes of one sample, read until it shows no randomness, or enough of it to compare."""
+    profile, due, hashes = Profile(), time.monotonic() + _REDRAW_SECONDS, []
+    for count in range(1, _MOST_REDRAWS + 1):
+        pieces = pieces_of(attempt(dataset.__getitem__, index))
+        profile.add(count, pieces)
+        hashes = profile.hashes.values().tolist()
+        bits = bits_in(hashes)
+        is_known = bits >= CERTAIN_BITS or (count >= _LEAST_REDRAWS and not bits)
+        if is_known or not pieces or time.monotonic() > due:
+            break
+    return hashes
+
 
 class Samples(_Guard):
     """A dataset that gives the tally of some indices, so that no tensor has to leave a worker."""
 
     def __getitems__(self, indices: Sequence[int]) -> Tally:
-        task = self._tc_task
-        tally = Tally(task.form)
+        task, tally = self._tc_task, self._tc_tally()
         with auditing(task.declared):
             sum(read_into(tally, self._tc_guarded, indices, task.whereabouts))
         return tally
@@ -159,7 +200,7 @@ class Batches(_Guard):
 
     def __getitems__(self, draw: Draw) -> Fetched:
         dataset, task, fetched, whole = self._tc_guarded, self._tc_task, Fetched(), None
-        fetched.draw, fetched.tally = draw, Tally(task.form)
+        fetched.draw, fetched.tally = draw, self._tc_tally()
         with auditing(task.declared):
             if draw and _fetches_batches(dataset):
                 task.whereabouts.mark(draw[0], with_batch=True)
@@ -191,12 +232,11 @@ class Stream(_Guard):
     """Tallies each sample as it is read, which is before the loader has made a batch of them."""
 
     def __iter__(self) -> Iterator[Streamed]:
-        task = self._tc_task
-        tally = Tally(task.form)
+        task, tally = self._tc_task, self._tc_tally()
         with auditing(task.declared):
             for sample in guarded(self._tc_guarded):
                 if tally.checked == task.batch_size:
-                    tally = Tally(task.form)
+                    tally = self._tc_tally()
                 enter(tally, tally.checked, sample)
                 yield Streamed(sample, tally)
 
@@ -226,7 +266,8 @@ class Collator:
             enter(batches, 0, unread[0] if unread else batch)
         elif type(batch) is Raised:
             failure = words_of(batch.error)
-        return Batch(list(fetched.draw), fetched.tally, batches, failure)
+        labels = _labels_in(batch, fetched.draw)
+        return Batch(list(fetched.draw), fetched.tally, batches, failure, os.getpid(), labels)
 
     def _collated(self, fetched: Fetched) -> Any:
         samples, whole = [sample for sample in fetched if type(sample) is not Raised], fetched.whole
@@ -238,6 +279,17 @@ class Collator:
         fetched = _as_fetched(items)
         samples = [sample for sample in fetched if type(sample) is not Raised]
         return describes_batch(self.batch_form, samples, self._collated(fetched))
+
+
+def _labels_in(batch: Any, indices: list[int]) -> Profile:
+    """A collate function often makes the labels of a language model, which no sample has."""
+    labels, whole = Profile(), Profile()
+    if isinstance(batch, Mapping) and "input_ids" in batch and "labels" in batch:
+        rows = list(rows_in(pieces_of({key: batch[key] for key in ("input_ids", "labels")})))
+        for position, row in zip(indices or range(len(rows)), rows, strict=False):
+            whole.add(max(position, 0), row)
+        labels.parts = whole.parts
+    return labels
 
 
 def describes_batch(form: Written, samples: list[Any], batch: Any) -> bool:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from tensor_contracts.data.audit.causes import MAX_VIOLATIONS, Group, is_mixed, one_line
 from tensor_contracts.data.audit.drawing import page
-from tensor_contracts.data.audit.findings import counted, listed
+from tensor_contracts.data.audit.remarks import Remark, counted, listed
 from tensor_contracts.data.audit.tally import Span, Tally
 from tensor_contracts.data.samples import ROOT
 from tensor_contracts.enforce.match.places import show_sizes
@@ -20,6 +21,7 @@ from tensor_contracts.spec.structures import Spec
 
 _OF_EACH_CAUSE = 10  # violations that are kept even if another cause has thousands before them
 MAX_ROWS = 10
+_MAX_FILES = 3  # in a line of the text
 
 
 class Cause(NamedTuple):
@@ -45,7 +47,12 @@ class Report:
     """What `tc.audit` found. It prints as a table, and draws in a notebook.
 
     `violations` holds at most 1,000, of `violation_count`; `causes` has every bad sample's index.
+    `warnings` leave `ok` alone. `files` has the file of each bad sample whose file is known.
     """
+
+    # A report that an earlier release stored has neither.
+    warnings: Sequence[Remark] = ()
+    files: Mapping[int, str] = MappingProxyType({})
 
     def __init__(
         self, tally: Tally, spec: Spec, title: str, noun: str, index_of: Callable[[int], int]
@@ -151,8 +158,11 @@ def headline(report: Report) -> str:
         verdicts.append(f"{report._bad:,} bad ({counted(report.violation_count, 'violations')})")
     if report.findings:
         verdicts.append(counted(len(report.findings), "findings"))
+    verdicts = verdicts or ["ok"]
+    if report.warnings:
+        verdicts.append(counted(len(report.warnings), "warnings"))
     checked = counted(report.checked, report._noun)
-    return one_line(f"Audit of {report._title}: {checked}, {', '.join(verdicts) or 'ok'}")
+    return one_line(f"Audit of {report._title}: {checked}, {', '.join(verdicts)}")
 
 
 def spec_line(report: Report) -> str:
@@ -210,14 +220,27 @@ def cause_lines(report: Report) -> Iterator[str]:
         else:
             many = counted(len(indices), report._noun)
             yield f"{many} ({listed(indices)}), the first: {sentence}"
+        yield from _file_line(indices, report.files)
         if hint:
             yield f"  Hint: {hint}"
     if len(report.causes) > MAX_ROWS:
         yield f"... and {len(report.causes) - MAX_ROWS:,} more causes, in report.causes."
 
 
+def _file_line(indices: Sequence[int], files: Mapping[int, str]) -> Iterator[str]:
+    named = [one_line(files[index]) for index in indices[: _MAX_FILES + 1] if index in files]
+    if named:
+        yield f"  File{'s' * (len(named) > 1)}: {listed(named, _MAX_FILES)}"
+
+
 def remarks(report: Report) -> Iterator[str]:
-    yield from (f"Finding: {finding}" for finding in report.findings)
+    for title, said in (("Finding", report.findings), ("Warning", report.warnings[: 2 * MAX_ROWS])):
+        for one in said:
+            yield f"{title}: {one}"
+            if isinstance(one, Remark):
+                yield from _file_line(one.indices, one.files)
+    if len(report.warnings) > 2 * MAX_ROWS:
+        yield f"... and {len(report.warnings) - 2 * MAX_ROWS:,} more, in report.warnings."
     yield from (f"Note: {note}" for note in report._notes)
 
 
@@ -232,6 +255,8 @@ def as_data(report: Report) -> dict[str, Any]:
         "violations": [dataclasses.asdict(one) for one in report.violations],
         "causes": [{**one._asdict(), "indices": list(one.indices)} for one in report.causes],
         "findings": report.findings,
+        "warnings": [{"message": one, **vars(one)} for one in report.warnings],
+        "files": dict(report.files),
         "never_drawn": report.never_drawn,
         "sizes": {
             name: {show_sizes(size): count for size, count in counts.items()}

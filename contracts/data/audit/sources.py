@@ -17,11 +17,13 @@ from tqdm import tqdm
 
 from tensor_contracts.backends import datasets, registry
 from tensor_contracts.backends.data.workers import lost_worker
-from tensor_contracts.data.audit import readers
+from tensor_contracts.data.audit import readers, repeats
 from tensor_contracts.data.audit.causes import words_of
+from tensor_contracts.data.audit.profile import Profile
 from tensor_contracts.data.audit.readers import Raised, enter, guarded
+from tensor_contracts.data.audit.remarks import Sign
 from tensor_contracts.data.audit.stops import Whereabouts, is_stop, reason_for
-from tensor_contracts.data.audit.tally import Tally
+from tensor_contracts.data.audit.tally import Profiled, Tally
 from tensor_contracts.data.dataset import UNCHECKED
 from tensor_contracts.data.samples import declared_by
 from tensor_contracts.spec.structures import Written
@@ -68,17 +70,39 @@ class Reading:
     batched: bool = False  # the "samples" are batches
     interrupted: bool = False
     reason: str = ""  # for that, unless it was Ctrl-C
+    yielded: Profile | None = None  # the rows of a pipeline's batches
+    batches_differ: bool = False  # from the samples, since a later step maps them
+    collated: Profile = field(default_factory=Profile)  # what a collate function made of labels
+    is_stream: bool = False  # so each worker and each rank has to take its own share
+    repeats: bool = False  # it may give a sample several times on purpose
+    in_workers: bool = False
+    signs: list[Sign] = field(default_factory=list)  # what comparing the workers has shown
+
+    @property
+    def given(self) -> Profile:
+        """The profile of what a training loop would get."""
+        return self.samples.profile if self.yielded is None else self.yielded
+
+    @property
+    def inspected(self) -> Profile:
+        """The profile that the warnings are about. Beneath a shuffle, positions mean more."""
+        return self.given if self.batches_differ else self.samples.profile
 
 
 class SourceReader:
     """Reads a dataset, a loader or a stream into `reading`.
 
-    `reading` is kept up to date, so that it is of use when the audit is cut short.
+    `reading` is kept up to date, so that it is of use when the audit is cut short. Unless it is
+    `thorough`, it reads only what the source yields, and not the samples that batches leave out.
     """
 
-    def __init__(self, form: Written | None, workers: int, limit: int | None) -> None:
-        self.form, self.workers, self.limit = form, workers, limit
+    def __init__(
+        self, form: Written | None, workers: int, limit: int | None, thorough: bool = True
+    ) -> None:
+        self.form, self.workers, self.limit, self.thorough = form, workers, limit, thorough
         self.reading = Reading(Tally(form))
+        self._may_redraw = thorough
+        self._workers_of_samples = array("H")  # of a stream
         self._is_miscount: Callable[[Exception], bool] = lambda error: False
         self._whereabouts = Whereabouts(shared=False)
         self._unreported: Iterable[int] = ()  # given to workers, whose answers have not come
@@ -86,6 +110,7 @@ class SourceReader:
     def read(self, source: Any) -> None:
         """Read `source` until it ends, or until Ctrl-C, `sys.exit` or the loss of a worker."""
         stop = _until_stopped(lambda: self._read(source))
+        self._compare_workers()
         if stop is None:
             return
         (index, with_batch), reading = self._whereabouts.at(stop), self.reading
@@ -98,6 +123,18 @@ class SourceReader:
             lost = list(itertools.takewhile(lambda one: one != index, self._unreported))
             if lost:
                 _until_stopped(lambda: sum(self._in_workers(dataset, lost, loader)))
+
+    def _compare_workers(self) -> None:
+        reading = self.reading
+        reading.signs += repeats.same_augmentations(reading.samples.profile.redraws)
+        if any(self._workers_of_samples):
+            lanes = repeats.lanes_of_workers(reading.given, self._workers_of_samples)
+            reading.signs += repeats.repeated_stream(lanes, "worker")
+
+    def _given_by(self, worker: int) -> None:
+        """Put the latest samples of a stream down to this worker."""
+        known = self._workers_of_samples
+        known.extend(itertools.repeat(worker, len(self.reading.given.hashes) - len(known)))
 
     def _read(self, source: Any) -> None:
         cls = source.__class__
@@ -116,12 +153,29 @@ class SourceReader:
         """The samples are held to the spec given, unless it is one of batches; else their own."""
         form = declared_by(dataset) if self.form is None or of_batches else self.form
         batches = Tally(self.form) if of_batches else None
-        self.reading = Reading(Tally(form), batches, batched=batched)
+        # A loader that makes no batches may be giving samples.
+        is_unbatched = datasets.is_loader(dataset.__class__) and dataset.batch_sampler is None
+        profiled: Profiled = "rows" if batched and not is_unbatched else "samples"
+        self.reading = Reading(Tally(form, profiled), batches, batched=batched)
 
-    def _guard(self, kind: Any, dataset: Any, workers: int, batch_size: int | None = None) -> Any:
+    def _guard(
+        self,
+        kind: Any,
+        dataset: Any,
+        workers: int,
+        batch_size: int | None = None,
+        first: Sequence[int] = (),
+    ) -> Any:
+        """`first` has the first index to be read, if the workers' augmentations can be compared."""
         self._whereabouts, self._unreported = Whereabouts(shared=workers > 0), ()
-        form, declared = self.reading.samples.form, declared_by(dataset)
-        return kind(dataset, readers.Task(form, declared, self._whereabouts, batch_size))
+        self.reading.in_workers |= workers > 0
+        redrawn = None
+        if len(first) and workers > 1 and self._may_redraw:
+            # Only once: the workers of a second loader would have the seeds of the first.
+            redrawn, self._may_redraw = int(first[0]), False
+        tally, declared = self.reading.samples, declared_by(dataset)
+        task = (tally.form, declared, self._whereabouts, batch_size, tally.profiled, redrawn)
+        return kind(dataset, readers.Task(*task))
 
     def _workers(self, like: Any) -> int:
         return self.workers or int(getattr(like, "num_workers", 0))
@@ -145,7 +199,7 @@ class SourceReader:
         workers = self._workers(like)
         size = max(1, min(_CHUNK, len(indices) // (8 * workers)))
         chunks = (indices[start : start + size] for start in range(0, len(indices), size))
-        guard, done = self._guard(readers.Samples, dataset, workers), 0
+        guard, done = self._guard(readers.Samples, dataset, workers, first=indices), 0
         self._unreported = indices
         parts = registry.loaders().load(guard, chunks, readers.unchanged, workers, like)
         with contextlib.closing(parts):
@@ -171,14 +225,25 @@ class SourceReader:
     def _stream(self, source: Any, tally: Tally, limit: int | None, noun: str = "samples") -> Epoch:
         epoch = Epoch(datasets.length_of(source), noun)
         unchecked = getattr(source, "__dict__", {}).get(UNCHECKED, source)
+        is_loader = datasets.is_loader(source.__class__)
+        workers = source.num_workers if is_loader and self.reading.is_stream else 0
         with readers.auditing(declared_by(source)):
             for position, item in enumerate(self._counted(guarded(unchecked), epoch, limit)):
                 enter(tally, position, item)
+                if workers:  # they take turns
+                    self._given_by(position % workers)
         return epoch
 
     def _whole_stream(self, source: Any, batched: bool) -> None:
         self._start(source, batched)
         noun = "batches" if batched else "samples"
+        if datasets.is_loader(source.__class__) and datasets.is_map_style(source.dataset.__class__):
+            self.reading.repeats = True  # its sampler may draw with replacement
+        else:
+            self.reading.is_stream = True
+            self.reading.repeats = datasets.is_pipeline(source) and registry.pipelines().repeats(
+                source
+            )
         self.reading.epoch = self._stream(source, self.reading.samples, self.limit, noun)
 
     def _loader(self, loader: Any) -> None:
@@ -195,10 +260,12 @@ class SourceReader:
         self._start(dataset, of_batches=self._is_of_batches(loader, first))
         reading, seen = self.reading, bytearray(total or 0)
         reading.total, reading.indexed = total, draws is not None
+        reading.is_stream = draws is None
         epoch = reading.epoch = Epoch(datasets.length_of(loader), "batches")
-        self._batches(loader, None if draws is None else self._marked(draws, seen), epoch)
+        marked = None if draws is None else self._marked(draws, seen)
+        self._batches(loader, marked, epoch, first or ())
         shared = datasets.ranks()[1] > 1
-        if draws is not None and (epoch.whole or shared):
+        if draws is not None and ((epoch.whole and self.thorough) or shared):
             # Only the samples that were not drawn can show what the sampler misses.
             left = array("I", (index for index, was in enumerate(seen) if not was))
             step = 1 if epoch.ended or shared else 1 + len(left) // max(len(epoch.indices), 1)
@@ -233,15 +300,18 @@ class SourceReader:
         with contextlib.closing(answers):
             return bool(next(answers, False))
 
-    def _batches(self, loader: Any, draws: Iterable[Any] | None, epoch: Epoch) -> None:
+    def _batches(
+        self, loader: Any, draws: Iterable[Any] | None, epoch: Epoch, first: Sequence[int]
+    ) -> None:
         reading = self.reading
         # What a stream yields depends on how many workers read it.
         workers = loader.num_workers if draws is None else self._workers(loader)
         kind = readers.Stream if draws is None else readers.Batches
-        guard = self._guard(kind, loader.dataset, workers, loader.batch_size)
+        guard = self._guard(kind, loader.dataset, workers, loader.batch_size, first)
         batch_form = None if reading.batches is None else reading.batches.form
         finish = readers.Collator(loader.collate_fn, batch_form)
         waiting: deque[readers.Draw] = deque()
+        lanes: dict[int, int] = {}  # of the workers, by their process
         self._unreported = _fresh_indices(waiting)
         sent = None if draws is None else _noting(draws, waiting)
         batches = registry.loaders().load(guard, sent, finish, workers, loader)
@@ -251,6 +321,9 @@ class SourceReader:
                     waiting.popleft()
                 offset = reading.samples.checked if draws is None else 0
                 reading.samples.absorb(batch.samples, offset)
+                reading.collated.absorb(batch.labels, offset)
+                if draws is None and workers > 1:
+                    self._given_by(lanes.setdefault(batch.worker, len(lanes)))
                 epoch.indices.extend(index for index in batch.indices if index >= 0)
                 if reading.batches is not None:
                     reading.batches.absorb(batch.batch, epoch.yielded)
@@ -273,17 +346,23 @@ class SourceReader:
         self._start(kept, of_batches=of_batches or is_own)
         reading, drawn = self.reading, Tally(None)
         epoch = reading.epoch = Epoch(datasets.length_of(unchecked), "batches")
+        yielded = reading.yielded = Profile()
+        reading.is_stream, reading.batches_differ = True, pipelines.changes_batches(unchecked)
+        reading.repeats = pipelines.repeats(unchecked if reading.batches_differ else kept)
         for batch in self._counted(guarded(unchecked), epoch, self.limit):
             if reading.batches is not None:
                 enter(reading.batches, epoch.yielded, batch)
             if type(batch) is not Raised:
                 sample, rows = pipelines.first_row(batch)
                 epoch.rows += rows
+                yielded.add_rows(readers.pieces_of(batch))
                 if sample is not None and beneath.same_sizes:
                     drawn.add(epoch.yielded, sample)
             elif reading.batches is None:
                 epoch.fail(words_of(batch.error))
         reading.drawn, epoch.ended_on_error = drawn, False
+        if not self.thorough:
+            return None
         whole = self._stream(kept, reading.samples, self._enough(kept, epoch)).ended
         if kept is not beneath.data and epoch.whole:
             reading.data = Tally(None)

@@ -9,7 +9,7 @@ import math
 import time
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,16 +17,20 @@ from tensor_contracts.backends.data.workers import lost_worker
 from tensor_contracts.backends.device_errors import is_device_error
 from tensor_contracts.data.audit.causes import Causes, violations_of, violations_of_error
 from tensor_contracts.data.audit.layout_matching import InferredVerdicts, Verdicts
+from tensor_contracts.data.audit.profile import Profile
 from tensor_contracts.data.samples import NO_SIZES, ROOT, SampleContract
 from tensor_contracts.enforce.call.value_schedule import Schedule
 from tensor_contracts.observe.inference import Inferred, Observed
-from tensor_contracts.observe.layouts import NO_SIZE, Layout, Spans, paths_in, survey
+from tensor_contracts.observe.layouts import NO_SIZE, Layout, Piece, Spans, paths_in, survey
 from tensor_contracts.spec.structures import Written
 
 MAX_LAYOUTS = 4096
 _MAX_TENSORS = 200_000  # in all layouts together
 _MAX_UNCHECKED = 8
 _ROWS_AT_ONCE = 4096
+
+Profiled = Literal["samples", "rows"] | None
+"""What a tally's profile is of: its samples, their rows where they are batches, or nothing."""
 
 
 class Table:
@@ -90,8 +94,9 @@ class Tally:
     With no `form`, the samples are kept as rows of sizes, and `judge` matches them later.
     """
 
-    def __init__(self, form: Written | None) -> None:
+    def __init__(self, form: Written | None, profiled: Profiled = None) -> None:
         self.form, self.checked, self.overflow = form, 0, 0
+        self.profiled, self.profile = profiled, Profile()
         self.kinds: dict[Layout, Kind] = {}
         self.sizes: dict[tuple[Any, ...], Table] = {}  # by the names that were bound
         self.causes = Causes()
@@ -102,14 +107,19 @@ class Tally:
     def add(self, position: int, sample: Any) -> None:
         row: list[int] = [position]
         spans: Spans = []
+        pieces: list[Piece] | None = [] if self.profiled else None
         try:
-            layout = survey(sample, row, spans)
+            layout = survey(sample, row, spans, pieces)
             if self.form is not None:
                 self._match(contract_for(self.form), position, sample)
         except Exception as error:  # a lazy sample may fail only once it is looked into
             raise_if_fatal(error)
             return self.add_error(position, error)
         self.checked += 1
+        if pieces is not None and self.profiled == "rows":
+            self.profile.add_rows(pieces)
+        elif pieces is not None:
+            self.profile.add(position, pieces, sample)
         kind = self.kinds.get(layout) or self._new_kind(layout, len(row), len(spans), 1)
         if kind is None:
             return None
@@ -127,6 +137,8 @@ class Tally:
 
     def add_error(self, position: int, error: Exception) -> None:
         self.causes.add(position, violations_of_error(error))
+        if self.profiled == "samples":
+            self.profile.add_unread(position)
         self.checked += 1
 
     def _new_kind(self, layout: Layout, width: int, tensors: int, count: int) -> Kind | None:
@@ -185,6 +197,8 @@ class Tally:
         for names, table in other.sizes.items():
             self.sizes.setdefault(names, Table(table.width)).absorb(table, offset)
         self.causes.absorb(other.causes, offset)
+        rows = len(self.profile.hashes)
+        self.profile.absorb(other.profile, rows if self.profiled == "rows" else offset)
         for text in other.unchecked:
             self._skip(text)
         self.checked += other.checked
@@ -222,6 +236,7 @@ class Tally:
     def keep_only_sizes(self) -> None:
         """Let go of all that a finished report does not need."""
         self.kinds, self.causes, self.fit_shown = {}, Causes(), array("I")
+        del self.profile
 
     def names(self) -> list[str]:
         found = (name for names in self.sizes for name in names)

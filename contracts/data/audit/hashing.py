@@ -1,0 +1,166 @@
+"""Hashes by which samples are recognised. They are the same in every process."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import os
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tensor_contracts.backends.extremes import Extremes
+
+TRIVIAL, PLAIN, RICH = 1, 2, 3
+"""How much a sample holds. It is kept in the last two bits of its hash.
+
+TRIVIAL   a number or two, or zeros: equal ones say nothing
+PLAIN     a short row or text: equal ones may be chance
+RICH      so many different values that equal ones are copies
+"""
+NO_HASH = 0
+
+_WORDS = 256
+_ROW_BYTES = 8 * _WORDS
+_ROWS_AT_ONCE = 48  # a larger temporary would come from the system each time, and not the cache
+_WEIGHTS = np.frombuffer(hashlib.shake_128(b"audit").digest(_ROW_BYTES), np.uint64) | np.uint64(1)
+_HALF = np.uint64(32)
+_PADDING = (0, -100)
+_MANY_VALUES = 8
+_SLICES = 16
+
+
+def hash_of_bytes(data: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def hash_of_plain(value: Any) -> int:
+    """The hash of text, of a list of texts, or of any other value but an array or a number."""
+    if isinstance(value, (bytes, bytearray)):
+        return hash_of_bytes(value)
+    if isinstance(value, (os.PathLike, enum.Enum)) or not callable(value):
+        return hash_of_bytes(str(value).encode(errors="surrogatepass"))
+    return id(value)  # a function or a model, whose text may be long
+
+
+def hash_of_array(values: Any) -> int:
+    """The hash of all elements. The padding at the end of a row of integers is left out."""
+    kind, shape = values.dtype.kind, values.shape
+    if kind not in "fiubc":
+        return hash_of_plain(values.tolist())
+    if len(shape) == 1 and kind == "i" and shape[0] and (last := values.item(-1)) in _PADDING:
+        (kept,) = (values != last).nonzero()
+        if len(kept):
+            values = values[: kept.item(-1) + 1]
+            shape = values.shape
+    if values.nbytes < 2 * _ROW_BYTES:
+        return hash((hash_of_bytes(values.tobytes()), shape))
+    if not values.flags.c_contiguous:  # a permuted image is read as it lies, which spares a copy
+        order = tuple(np.argsort(values.strides, kind="stable")[::-1].tolist())
+        if values.transpose(order).flags.c_contiguous:
+            values, shape = values.transpose(order), (*shape, *order)
+    return hash((_hash_of_long(values.ravel().view(np.uint8)), shape))
+
+
+def _hash_of_long(data: Any) -> int:
+    """Each row of words is first reduced to a weighted sum, several times faster than `hashlib`.
+
+    A product carries bits only upwards, so each word's upper half is folded onto its lower one.
+    """
+    whole = len(data) - len(data) % _ROW_BYTES
+    rows = data[:whole].view(np.uint64).reshape(-1, _WORDS)
+    sums = []
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        words = rows[start : start + _ROWS_AT_ONCE]
+        folded = words >> _HALF
+        folded ^= words
+        sums.append(folded.dot(_WEIGHTS))
+    return hash_of_bytes(b"".join((*sums, data[whole:])))
+
+
+def is_rich_text(text: str | bytes) -> bool:
+    return len(text) >= 48 or len(text.split()) >= 6
+
+
+def is_rich_array(values: Any, span: Extremes) -> bool:
+    """Whether it has many different values, and is no short row of a table."""
+    size = values.size
+    if size < 32 if values.dtype.kind == "f" else span[1] - span[0] < 12:
+        return False
+    return span[0] < span[1] and has_many_values(values)
+
+
+def has_many_values(values: Any) -> bool:
+    """Looks at a few elements first, and then at more, since most of a row may be padding."""
+    flat, size = values.flat, values.size
+    if len(set(flat[:: size // 16 | 1].tolist())) >= _MANY_VALUES:
+        return True
+    seen = {*flat[:32].tolist(), *flat[-32:].tolist(), *flat[:: size // 256 | 1].tolist()}
+    return len(seen) >= _MANY_VALUES
+
+
+class Hashes:
+    """The hash of each sample, at 8 bytes. Positions are kept only if they are out of order."""
+
+    def __init__(self) -> None:
+        self._hashes = array("Q")
+        self._start = 0
+        self._positions: array[int] | None = None
+
+    def __len__(self) -> int:
+        return len(self._hashes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Hashes) and self._hashes == other._hashes
+
+    def add(self, position: int, value: int) -> None:
+        if not self._continues_at(position):
+            self._listed().append(position)
+        self._hashes.append(value)
+
+    def absorb(self, other: Hashes, offset: int) -> None:
+        if len(other):
+            if other._positions is not None or not self._continues_at(other._start + offset):
+                self._listed().frombytes((other.positions() + np.uint32(offset)).tobytes())
+            self._hashes += other._hashes
+
+    def _continues_at(self, position: int) -> bool:
+        if not self._hashes and self._positions is None:
+            self._start = position
+        return self._positions is None and position == self._start + len(self._hashes)
+
+    def _listed(self) -> array[int]:
+        if self._positions is None:
+            self._positions = array("I", self.positions().tobytes())
+        return self._positions
+
+    def values(self) -> Any:
+        """The hashes as an array over the same memory. None can be added while it is alive."""
+        return np.frombuffer(self._hashes, np.uint64)
+
+    def positions(self) -> Any:
+        if self._positions is None:
+            return np.arange(self._start, self._start + len(self), dtype=np.uint32)
+        return np.array(self._positions, np.uint32)[: len(self)]
+
+    def positions_of(self, places: Any) -> Any:
+        """The positions of the samples at these places in `values()`."""
+        return places + self._start if self._positions is None else self.positions()[places]
+
+
+def levels(hashes: Any) -> Any:
+    """`TRIVIAL`, `PLAIN` or `RICH` for each hash, and 0 for a sample that has none."""
+    return hashes.astype(np.uint8) & 3
+
+
+def slices(*several: Any) -> Iterator[list[Any]]:
+    """For one part of all possible hashes at a time, the places in each array that fall into it.
+
+    Equal hashes meet in one slice, so they can be sorted with little more memory than they take.
+    """
+    keys = [hashes.view(np.uint8)[3::8] for hashes in several]
+    width = 256 // _SLICES if max(map(len, several)) > 4096 else 256
+    for start in range(0, 256, width):
+        yield [np.flatnonzero((key & (256 - width)) == start) for key in keys]
