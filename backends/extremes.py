@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,40 @@ Extremes = tuple[Any, Any, bool]
 _MAY_BE_NAN = ("float", "bfloat", "complex")
 _NONE_FINITE = (np.inf, -np.inf, False)
 _REFUSALS = (Unchecked, RuntimeError, TypeError, ValueError)
+_ORDINARY = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 _MAX_DENSE = 2**22
 _least, _greatest = np.minimum.reduce, np.maximum.reduce
+
+
+class _Exported:
+    """Hands NumPy a DLPack capsule."""
+
+    __slots__ = ("capsule",)
+
+    def __init__(self, capsule: Any) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.capsule
+
+
+def plain_view(value: Any) -> tuple[str, Any] | None:
+    """The framework and the elements of an ordinary array or CPU tensor of real numbers.
+
+    This is several times quicker than asking an adapter. It is `None` for any other value.
+    """
+    cls: type = type(value)
+    if cls is np.ndarray:
+        return ("numpy", value) if value.dtype in _ORDINARY else None
+    torch = sys.modules.get("torch")
+    if cls is not getattr(torch, "Tensor", None) or not value.is_cpu or value.is_neg():
+        return None
+    try:  # `value.numpy()` would forbid a later `resize_`
+        exported: Any = _Exported(sys.modules["torch.utils.dlpack"].to_dlpack(value))
+        array = np.from_dlpack(exported)
+    except (BufferError, *_REFUSALS):
+        return None
+    return ("torch", array) if array.dtype in _ORDINARY else None
 
 
 def elements(facts: Facts) -> Any:
@@ -32,10 +64,6 @@ def elements(facts: Facts) -> Any:
     try:
         if facts.backend.name == "array":  # it has no adapter, but NumPy may know how to read it
             return _read_by_numpy(facts)
-        if facts.framework == "torch" and type(value).__name__ == "Tensor" and value.is_cpu:
-            # This is quicker than the adapter, whose `numpy()` also forbids a later `resize_`.
-            with contextlib.suppress(BufferError, *_REFUSALS):
-                return np.from_dlpack(value)
         if facts.backend.values_are(facts) == "absent":
             return None
         return facts.backend.to_numpy(value)

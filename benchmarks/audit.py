@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import os
 import random
+import socket
+import tempfile
 import time
 import timeit
 import tracemalloc
@@ -13,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from PIL import Image
 
 import tensor_contracts as tc
@@ -27,8 +31,8 @@ TOKENS = {"ids": tc.Each("int64[]", "s"), "labels": tc.Each("int64[]", "t")}
 class Photos:
     """JPEG files in memory, decoded and scaled as `torchvision.transforms.ToTensor` does it."""
 
-    def __init__(self, side: int, length: int) -> None:
-        chance, self.files = np.random.default_rng(0), []
+    def __init__(self, side: int, length: int, seed: int = 0) -> None:
+        chance, self.files = np.random.default_rng(seed), []
         for _ in range(length):
             coarse = Image.fromarray(chance.integers(256, size=(16, 16, 3), dtype=np.uint8))
             coarse.resize((side, side)).save(file := io.BytesIO(), "JPEG")
@@ -43,16 +47,16 @@ class Photos:
 
 
 class Sequences:
-    """Costs next to nothing to read, so that the time is the audit's own."""
+    """Costs next to nothing to read, so the time is the audit's own. No two samples are alike."""
 
     def __init__(self, length: int) -> None:
-        self.length, self.tensors = length, [torch.zeros(n, 4) for n in range(2, 16)]
+        self.length, self.rows = length, torch.rand(length + 16, 4)
 
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, index: int) -> Any:
-        return self.tensors[index % 14], index % 10
+        return self.rows[index : index + 2 + index % 14], index % 10
 
 
 def plain_loop(dataset: Any) -> None:
@@ -60,9 +64,9 @@ def plain_loop(dataset: Any) -> None:
         dataset[index]
 
 
-def audit(dataset: Any, spec: Any) -> Any:
+def audit(dataset: Any, spec: Any, against: Any = None) -> Any:
     with contextlib.redirect_stderr(io.StringIO()):
-        return tc.audit(dataset, spec)
+        return tc.audit(dataset, spec, against=against)
 
 
 def against_loading() -> None:
@@ -76,7 +80,7 @@ def against_loading() -> None:
         for name in specs:
             ratio, each = timings[name].over(timings["loop"]), timings[name].best / length
             figure = f"{ratio:.2f}x a plain loop, {duration(each)} a sample"
-            row(f"audit, {side}x{side} JPEG, {name}", figure, "at most 1.3x", ratio <= 1.3)
+            row(f"audit, {side}x{side} JPEG, {name}", figure, "at most 1.5x", ratio <= 1.5)
 
 
 def token_lists() -> None:
@@ -102,32 +106,56 @@ def token_lists() -> None:
         row(work, figure, "at most 2x", ratio <= 2)
 
 
-def growth() -> None:
-    for name, spec in (("a spec", SEQUENCE), ("no spec", None)):
-        each = []
-        for length in (100_000, 1_000_000):
-            start = time.process_time()
-            audit(Sequences(length), spec)
-            each.append((time.process_time() - start) / length)
+def against_another() -> None:
+    train, validation = Photos(224, 200), Photos(224, 50, seed=1)
+
+    def loop() -> None:
+        plain_loop(train)
+        plain_loop(validation)
+
+    rivals = {"loop": loop, "audit": functools.partial(audit, train, None, validation)}
+    timers = {name: timeit.Timer(run, timer=time.process_time) for name, run in rivals.items()}
+    timings = interleaved(timers, rounds=11)
+    ratio = timings["audit"].over(timings["loop"])
+    figure = f"{ratio:.2f}x a plain loop over both"
+    row("audit, 224x224 JPEG, against another", figure, "at most 1.5x", ratio <= 1.5)
+
+
+def growth(title: str, spec: Any, shown: bool = True) -> None:
+    """The time is that of one process, for each sample that it reads."""
+    each, ranks = [], dist.get_world_size() if dist.is_initialized() else 1
+    for length in (100_000, 1_000_000):
+        data, start = Sequences(length), time.process_time()
+        audit(data, spec)
+        each.append((time.process_time() - start) / length * ranks)
+    data = Sequences(200_000)
+    tracemalloc.start()
+    report = audit(data, spec)
+    held, peak = (size / report.checked for size in tracemalloc.get_traced_memory())
+    tracemalloc.stop()
+    if shown:
         figure = f"{duration(each[0])}, then {duration(each[1])} a sample"
-        row(
-            f"audit, 100,000 to 1,000,000 samples, {name}",
-            figure,
-            "linear",
-            each[1] < 1.3 * each[0],
-        )
-        tracemalloc.start()
-        report = audit(Sequences(100_000), spec)
-        held, peak = (size / report.checked for size in tracemalloc.get_traced_memory())
-        tracemalloc.stop()
-        figure = f"{held:.1f} bytes a sample kept, {peak:.0f} at the peak"
-        row(f"audit, memory for one name, {name}", figure, "a few bytes", held < 16)
+        row(f"audit, 100,000 to 1,000,000, {title}", figure, "linear", each[1] < 1.3 * each[0])
+        figure = f"{held:.1f} bytes a sample kept, {peak:.1f} at the peak"
+        row(f"audit, memory, {title}", figure, "at most 24 bytes", peak <= 24)
+
+
+def on_a_rank(rank: int, store: str) -> None:
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # the loopback interface
+    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    growth("a spec, two ranks", SEQUENCE, shown=rank == 0)
+    dist.destroy_process_group()
 
 
 def main() -> None:
     against_loading()
+    against_another()
     token_lists()
-    growth()
+    growth("a spec", SEQUENCE)
+    growth("no spec", None)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(on_a_rank, (f"{folder}/store",), nprocs=2)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from tensor_contracts.observe.layouts import NO_SIZE
 
 _NAMES = ("n", "m", "k", "p", "q", "r")
+_AT_ONCE = 8192
 _MAX_COMPARED = 64  # axes that an axis is tried against for a shared name
 
 
@@ -22,9 +24,12 @@ def commonest(sizes: Any, weights: Any) -> tuple[int, int]:
     """The size that has the most weight, and that weight."""
     if sizes.min() == sizes.max():
         return int(sizes[0]), int(weights.sum())
-    distinct, where = np.unique(sizes, return_inverse=True)
-    counts = np.bincount(where, weights)
-    return int(distinct[counts.argmax()]), int(counts.max())
+    counts: Counter[int] = Counter()
+    for start in range(0, len(sizes), _AT_ONCE):  # sorting all would take ten times their memory
+        distinct, where = np.unique(sizes[start : start + _AT_ONCE], return_inverse=True)
+        totals = np.bincount(where, weights[start : start + _AT_ONCE]).astype(np.int64)
+        counts.update(dict(zip(distinct.tolist(), totals.tolist(), strict=True)))
+    return max(sorted(counts.items()), key=lambda pair: pair[1])
 
 
 class Axis:
@@ -42,6 +47,8 @@ class Axis:
             self.text = "_"
         elif count == total or (not may_vary and (channels or is_rare(total - count, total))):
             self.text = str(usual)
+        elif (samples[1:] > samples[:-1]).all():
+            self._samples, self._sizes = samples, sizes
         else:
             self._samples, first, where = np.unique(samples, return_index=True, return_inverse=True)
             self._sizes = sizes[first]

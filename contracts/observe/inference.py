@@ -46,7 +46,7 @@ def infer(observed: Iterable[Observed], batched: bool) -> Inferred:
     for layout, rows, not_finite in sorted(observed, key=lambda one: repr(one.layout)):
         if len(rows):
             part = _located(layout, itertools.count(1), iter(not_finite))
-            seen.append(_Seen(part, rows, np.ones(len(rows), np.int64)))
+            seen.append(_Seen(part, rows, np.broadcast_to(np.int64(1), len(rows))))
     inference = _Inference(batched)
     draft = inference.draft(seen, root=True)
     name_axes(inference.axes)
@@ -113,16 +113,20 @@ class _Seen(NamedTuple):
         return found
 
 
+def _joined(arrays: list[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
 def _weight(seen: list[_Seen]) -> int:
     return sum(int(one.weights.sum()) for one in seen)
 
 
 def _weights(seen: list[_Seen]) -> Any:
-    return np.concatenate([one.weights for one in seen])
+    return _joined([one.weights for one in seen])
 
 
 def _samples(seen: list[_Seen]) -> Any:
-    return np.concatenate([one.rows[:, 0] for one in seen])
+    return _joined([one.rows[:, 0] for one in seen])
 
 
 def _grouped(seen: list[_Seen], key: Callable[[Layout], Any]) -> dict[Any, list[_Seen]]:
@@ -176,7 +180,7 @@ class _Inference:
         return lambda strict: _or_none(draft(strict))
 
     def _axis(self, sizes: list[Any], seen: list[_Seen], wish: str, may_vary: bool) -> Axis:
-        axis = Axis(np.concatenate(sizes), _weights(seen), _samples(seen), wish, may_vary)
+        axis = Axis(_joined(sizes), _weights(seen), _samples(seen), wish, may_vary)
         self.axes.append(axis)
         return axis
 
@@ -189,7 +193,7 @@ class _Inference:
             dtype = framework.prefix + dtype if framework else dtype
         rank, usual = _commonest(seen, lambda layout: layout.rank)
         sizes = [[one.axis(index) for one in usual] for index in range(rank)]
-        shape = [commonest(np.concatenate(axis), _weights(usual))[0] for axis in sizes]
+        shape = [commonest(_joined(axis), _weights(usual))[0] for axis in sizes]
         leading = ["b"] if self.batched and not inner and rank > 0 else []
         wishes = leading + customary_names(shape[len(leading) :])
         axes = [self._axis(sizes[i], usual, wish, wish == "b") for i, wish in enumerate(wishes)]
@@ -216,7 +220,7 @@ class _Inference:
 
     def _sequence(self, seen: list[_Seen], inner: bool) -> Draft:
         lengths = [one.lengths() for one in seen]
-        length = commonest(np.concatenate(lengths), _weights(seen))[0]
+        length = commonest(_joined(lengths), _weights(seen))[0]
         usual = [part for one in seen for part in one.where(one.lengths() == length)]
         roles = [one for one in usual if _has_roles(one.layout)]
         if _weight(roles) * 2 > _weight(usual) and _weight(usual) * 3 >= _weight(seen) * 2:

@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tensor_contracts.backends.containers import TEXT, Kind, kind_of, parts_of
-from tensor_contracts.backends.extremes import Extremes, elements, extremes, in_place
+from tensor_contracts.backends.extremes import Extremes, elements, extremes, in_place, plain_view
 from tensor_contracts.backends.leaves import Trail, path_of, why_opaque
 from tensor_contracts.backends.numpy import dtype_name
 from tensor_contracts.backends.protocols.tensors import Facts, Unchecked
@@ -80,6 +80,11 @@ def _tensor_layout(framework: str, dtype: str, rank: int, mode: str, unchecked: 
     return Layout("tensor", framework, dtype=dtype, rank=rank, mode=mode, unchecked=unchecked)
 
 
+@functools.lru_cache(maxsize=1024)
+def _plain_layout(framework: str, dtype: Any, rank: int) -> Layout:
+    return _tensor_layout(framework, dtype_name(dtype), rank, "", "")
+
+
 def survey(value: Any, row: list[int], spans: Spans, pieces: list[Piece] | None = None) -> Layout:
     """The layout of `value`. Its sizes go on `row`, and each tensor's extremes on `spans`.
 
@@ -105,6 +110,15 @@ class _Survey:
             layout = _STR
         elif value is None:
             layout = NONE
+        elif cls is tuple:
+            return self._enter_once(value, "sequence", row, spans, trail)
+        elif view := plain_view(value):
+            framework, array = view
+            layout = _plain_layout(framework, array.dtype, array.ndim)
+            row += array.shape
+            value = array if array.ndim else array.item()
+            span = extremes(array)
+            spans.append(span)
         else:
             kind = kind_of(value)
             if kind == "tensor" or (kind == "object" and _is_array_like(value)):
@@ -182,11 +196,10 @@ class _Survey:
 
     def _sequence(self, items: Any, row: list[int], spans: Spans, trail: Trail) -> Layout:
         if isinstance(items, tuple) and (len(items) <= _MAX_TUPLE or hasattr(items, "_fields")):
-            fields = tuple(getattr(items, "_fields", ()))
-            parts = [
-                self.visit(x, row, spans, (*trail, ("attribute", fields[i]) if fields else _AT[i]))
-                for i, x in enumerate(items)
-            ]
+            fields, parts = tuple(getattr(items, "_fields", ())), []
+            for i, item in enumerate(items):
+                step = ("attribute", fields[i]) if fields else _AT[i]
+                parts.append(self.visit(item, row, spans, (*trail, step)))
             return Layout("items", "tuple", tuple(parts), fields)
         if isinstance(items, (tuple, list)):
             return self._items(items, "list", row, spans, trail)

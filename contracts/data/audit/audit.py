@@ -15,10 +15,11 @@ from tensor_contracts.data.audit import contents, findings
 from tensor_contracts.data.audit.causes import one_line
 from tensor_contracts.data.audit.file_names import FileNames
 from tensor_contracts.data.audit.ranks import merged
-from tensor_contracts.data.audit.remarks import Remark, about, counted, listed
+from tensor_contracts.data.audit.reading import Pass, Reading
+from tensor_contracts.data.audit.remarks import about, counted, listed
 from tensor_contracts.data.audit.report import Report
 from tensor_contracts.data.audit.rows import Arrays, by_position
-from tensor_contracts.data.audit.sources import Epoch, Reading, SourceReader
+from tensor_contracts.data.audit.sources import SourceReader
 from tensor_contracts.data.audit.tally import contract_for
 from tensor_contracts.data.origins import name_of
 from tensor_contracts.data.sampler import BucketSampler, whole_number
@@ -78,12 +79,20 @@ def audit(
         others.append(_read(other, options, thorough=False))
         if _may_change(against, others[0]):
             others.append(_read(_opened(against, "against", options), options, thorough=False))
+    files, said = FileNames(own), contents.Said([], [], [])
     try:
+        said = contents.judged(own, others)
+        others.clear()
+        reading.forget_contents()
         report = _report(own, math.inf)
-        _add_remarks(report, own, others)
     except KeyboardInterrupt:
         reading.interrupted = True
         report = _report(own, time.monotonic() + _SECONDS_AFTER_CTRL_C)
+    reading.forget_contents()
+    report.findings += said.findings
+    report.warnings = said.warnings
+    report._notes += said.notes
+    files.add_to(report)
     tally = reading.batches or reading.samples
     tally.keep_only_sizes()
     if tally.unchecked:
@@ -97,37 +106,28 @@ class _Options(NamedTuple):
     limit: int | None
 
 
-class _Pass(NamedTuple):
-    """One pass over a source, by all ranks."""
-
-    source: Any  # a table as a dataset of its rows
-    reading: Reading
-    epochs: list[Epoch]
-    title: str
-
-
 def _opened(source: Any, taker: str, options: _Options) -> Any:
     source = source() if _makes_samples(source) else source
     _refuse_misuse(source, taker, options.workers, options.limit)
     return source
 
 
-def _read(source: Any, options: _Options, thorough: bool = True) -> _Pass:
+def _read(source: Any, options: _Options, thorough: bool = True) -> Pass:
     """The source that is audited is read `thorough`ly. The other is only compared with it."""
     reader = SourceReader(options.form if thorough else None, *options[1:], thorough)
     rows = by_position(source, options.form)
     reader.read(rows)
     reading, epochs = merged(reader.reading)
-    nothing = not epochs[0].yielded if epochs else False
-    if (nothing or (not reading.samples.checked and (thorough or not epochs))) and (
-        not reading.interrupted
-    ):
+    counts = [epoch.yielded for epoch in epochs[:1]]
+    if thorough or not epochs:
+        counts.append(reading.samples.checked)
+    if not all(counts) and not reading.interrupted:
         what = "audit" if thorough else "audit against"
         raise ValueError(f"There is nothing to {what}: {name_of(source)} is empty.")
-    return _Pass(rows, reading, epochs, "the arrays" if type(rows) is Arrays else _title(source))
+    return Pass(rows, reading, epochs, "the arrays" if type(rows) is Arrays else _title(source))
 
 
-def _may_change(source: Any, first: _Pass) -> bool:
+def _may_change(source: Any, first: Pass) -> bool:
     """Whether a second pass is possible, and could give other samples."""
     reading = first.reading
     if reading.interrupted or isinstance(getattr(source, "dataset", source), Iterator):
@@ -135,29 +135,6 @@ def _may_change(source: Any, first: _Pass) -> bool:
     if reading.indexed:
         return bool(findings.never_drawn(reading, first.epochs))
     return True
-
-
-def _add_remarks(report: Report, own: _Pass, others: list[_Pass]) -> None:
-    """Add what the contents of the samples show, and the names of the files."""
-    said: list[Remark] = list(contents.of_one_source(*own[:3]))
-    if others:
-        ours, theirs, *again = (contents.split_of(*one[:3]) for one in (own, *others))
-        said += contents.of_two_sources(ours, theirs, again[0] if again else None)
-        said += contents.faults_of_the_other(others[0].reading, others[0].epochs)
-        report._notes += contents.not_compared(ours, theirs)
-    files = FileNames(own.source, own.reading)
-    for one in (*said, *report.findings):
-        if isinstance(one, Remark):
-            one.files = files.of(one.indices)
-    if report._noun == "samples":
-        report.files = {
-            i: file for one in report.causes for i, file in files.of(one.indices).items()
-        }
-    report.findings += [one for one in said if one.kind in contents.CERTAIN]
-    report.warnings = [one for one in said if one.kind not in contents.CERTAIN]
-    for reading in (one.reading for one in others if one.reading.interrupted):
-        stop = "The audit was interrupted while it read the data that this is audited against."
-        report.findings.append(f"{stop} {reading.reason}".strip())
 
 
 def _makes_samples(source: Any) -> bool:
@@ -217,12 +194,12 @@ def _judged(reading: Reading, until: float) -> tuple[Written, bool]:
     return shown, whole
 
 
-def _report(own: _Pass, until: float) -> Report:
+def _report(own: Pass, until: float) -> Report:
     """The report. Samples that are not yet matched at the time `until` are left out."""
     source, reading, epochs, title = own
     (form, whole), tally = _judged(reading, until), reading.batches or reading.samples
     noun = "batches" if reading.batched or reading.batches else "samples"
-    index_of = int if reading.batches else contents.indices_in(source, reading)
+    index_of = int if reading.batches else own.index_of()
     report = Report(tally, spec_of(tally.form or form), title, noun, index_of)
     said, notes = report.findings, report._notes
     if type(source) is Arrays and len(set(source.lengths)) > 1:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from tensor_contracts.backends import datasets, registry
 from tensor_contracts.backends.data.files import file_in_record, file_of
-from tensor_contracts.data.audit.contents import dataset_of, indices_in
 from tensor_contracts.data.audit.readers import attempt, auditing
-from tensor_contracts.data.audit.remarks import MAX_POSITIONS
-from tensor_contracts.data.audit.sources import Reading
+from tensor_contracts.data.audit.reading import Pass
+from tensor_contracts.data.audit.remarks import MAX_POSITIONS, Remark
+from tensor_contracts.data.audit.report import Report
 from tensor_contracts.data.samples import declared_by
 
 _TRIES = 8  # a dataset that names none of so many files is not asked for more
@@ -19,8 +18,13 @@ _TRIES = 8  # a dataset that names none of so many files is not asked for more
 class FileNames:
     """Looks in the dataset's own lists first, and then at what the samples themselves named."""
 
-    def __init__(self, source: Any, reading: Reading) -> None:
-        dataset, index_of = dataset_of(source, reading), indices_in(source, reading)
+    def __init__(self, read: Pass) -> None:
+        source, reading, dataset, index_of = (
+            read.source,
+            read.reading,
+            read.dataset,
+            read.index_of(),
+        )
         while datasets.is_subset(dataset.__class__):
             dataset = dataset.dataset
         self._dataset = dataset
@@ -29,7 +33,16 @@ class FileNames:
         # What only workers have read may be unfit to be opened in this process.
         self._may_read = bool(self._named) and not (reading.in_workers or reading.interrupted)
 
-    def of(self, indices: Iterable[int]) -> dict[int, str]:
+    def add_to(self, report: Report) -> None:
+        for one in (*report.findings, *report.warnings):
+            if isinstance(one, Remark):
+                one.files = self._of(one.indices)
+        files: dict[int, str] = {}
+        for cause in report.causes if report._noun == "samples" else ():
+            files |= self._of(cause.indices)
+        report.files = files
+
+    def _of(self, indices: Iterable[int]) -> dict[int, str]:
         files: dict[int, str] = {}
         for tried, index in enumerate(indices):
             if tried >= (MAX_POSITIONS if files else _TRIES):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tensor_contracts.data.audit.readers import MAX_ERRORS_IN_A_ROW
+from tensor_contracts.data.audit.reading import Epoch, Reading
 from tensor_contracts.data.audit.remarks import counted
-from tensor_contracts.data.audit.sources import Epoch, Reading
 from tensor_contracts.data.audit.tally import MAX_LAYOUTS, Tally
 from tensor_contracts.enforce.match.places import show_sizes
 

@@ -1,15 +1,18 @@
-"""Hashes by which samples are recognised. They are the same in every process."""
+"""Hashes by which samples are recognised. They are the same in every process.
+
+The standard library's quickest hash would add a third to the time of decoding an image.
+"""
 
 from __future__ import annotations
 
 import enum
-import hashlib
 import os
 from array import array
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from tensor_contracts.backends.extremes import Extremes
 
@@ -22,26 +25,18 @@ RICH      so many different values that equal ones are copies
 """
 NO_HASH = 0
 
-_WORDS = 256
-_ROW_BYTES = 8 * _WORDS
-_ROWS_AT_ONCE = 48  # a larger temporary would come from the system each time, and not the cache
-_WEIGHTS = np.frombuffer(hashlib.shake_128(b"audit").digest(_ROW_BYTES), np.uint64) | np.uint64(1)
-_HALF = np.uint64(32)
+_LARGE = 4096
 _PADDING = (0, -100)
 _MANY_VALUES = 8
-_SLICES = 16
-
-
-def hash_of_bytes(data: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+_SLICES = 64
 
 
 def hash_of_plain(value: Any) -> int:
     """The hash of text, of a list of texts, or of any other value but an array or a number."""
     if isinstance(value, (bytes, bytearray)):
-        return hash_of_bytes(value)
+        return xxh3_64_intdigest(value)
     if isinstance(value, (os.PathLike, enum.Enum)) or not callable(value):
-        return hash_of_bytes(str(value).encode(errors="surrogatepass"))
+        return xxh3_64_intdigest(str(value).encode(errors="surrogatepass"))
     return id(value)  # a function or a model, whose text may be long
 
 
@@ -55,29 +50,13 @@ def hash_of_array(values: Any) -> int:
         if len(kept):
             values = values[: kept.item(-1) + 1]
             shape = values.shape
-    if values.nbytes < 2 * _ROW_BYTES:
-        return hash((hash_of_bytes(values.tobytes()), shape))
-    if not values.flags.c_contiguous:  # a permuted image is read as it lies, which spares a copy
-        order = tuple(np.argsort(values.strides, kind="stable")[::-1].tolist())
-        if values.transpose(order).flags.c_contiguous:
-            values, shape = values.transpose(order), (*shape, *order)
-    return hash((_hash_of_long(values.ravel().view(np.uint8)), shape))
-
-
-def _hash_of_long(data: Any) -> int:
-    """Each row of words is first reduced to a weighted sum, several times faster than `hashlib`.
-
-    A product carries bits only upwards, so each word's upper half is folded onto its lower one.
-    """
-    whole = len(data) - len(data) % _ROW_BYTES
-    rows = data[:whole].view(np.uint64).reshape(-1, _WORDS)
-    sums = []
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        words = rows[start : start + _ROWS_AT_ONCE]
-        folded = words >> _HALF
-        folded ^= words
-        sums.append(folded.dot(_WEIGHTS))
-    return hash_of_bytes(b"".join((*sums, data[whole:])))
+    if not values.flags.c_contiguous:
+        if values.size > _LARGE:  # a permuted image is read as it lies, which spares a slow copy
+            order = sorted(range(len(shape)), key=values.strides.__getitem__, reverse=True)
+            if values.transpose(order).flags.c_contiguous:
+                values, shape = values.transpose(order), (*shape, *order)
+        values = np.ascontiguousarray(values)
+    return hash((xxh3_64_intdigest(values), shape))
 
 
 def is_rich_text(text: str | bytes) -> bool:
@@ -160,7 +139,7 @@ def slices(*several: Any) -> Iterator[list[Any]]:
 
     Equal hashes meet in one slice, so they can be sorted with little more memory than they take.
     """
-    keys = [hashes.view(np.uint8)[3::8] for hashes in several]
-    width = 256 // _SLICES if max(map(len, several)) > 4096 else 256
+    keys = [np.ascontiguousarray(hashes).view(np.uint8)[3::8] for hashes in several]
+    width = 256 // _SLICES if max(map(len, several)) > _LARGE else 256
     for start in range(0, 256, width):
-        yield [np.flatnonzero((key & (256 - width)) == start) for key in keys]
+        yield [np.flatnonzero(key - np.uint8(start) < width) for key in keys]

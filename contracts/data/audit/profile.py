@@ -27,7 +27,7 @@ from tensor_contracts.observe.layouts import EACH, UNREAD, Piece
 _MAX_PARTS = 512
 _MAX_CLASSES = 1200
 _OF_EACH_CLASS = 64
-_MAX_OPENING = 1024
+_MAX_OPENING = 600
 _MAX_SHORT_ROWS = 256
 _MAX_COLUMNS = 64
 _MAX_FILES = 1000
@@ -80,7 +80,7 @@ class Part:
         self, position: int, dtype: str, rank: int, size: int, span: Extremes | None, dense: bool
     ) -> None:
         """`dense` says that it has more values than there are whole numbers in its range."""
-        look: tuple[Any, ...] = (dtype, rank, size.bit_length(), ZERO, False, False)
+        magnitude, negative, fractional = ZERO, False, False
         if span is not None and (low := span[0]) <= (high := span[1]):
             if low < self.low:
                 self.low = low
@@ -88,7 +88,8 @@ class Part:
                 self.high = high
             if top := high if high > -low else -low:
                 magnitude = top.bit_length() if type(top) is int else math.frexp(top)[1]
-                look = (*look[:3], magnitude, low < 0, dense or high % 1 > 0 or low % 1 > 0)
+                negative, fractional = low < 0, dense or high % 1 > 0 or low % 1 > 0
+        look = (dtype, rank, size.bit_length(), magnitude, negative, fractional)
         (self.looks.get(look) or self.looks.setdefault(look, Members())).add(position)
 
     def add_shape(self, shape: tuple[Any, ...]) -> None:
@@ -129,7 +130,7 @@ class Profile:
     def __init__(self) -> None:
         self.parts: dict[Trail, Part] = {}
         self.hashes = Hashes()
-        self.opening: list[dict[Trail, Any]] = []  # the hash of each part, in the first samples
+        self.opening: list[tuple[Any, ...]] = []  # the hash of each piece, in the first samples
         self.short_rows: list[tuple[Any, ...]] = []  # the numbers in the first samples
         self.files: dict[int, str] = {}  # by position, for the first samples that name one
         self.redraws: list[list[int]] = []  # for each worker, its hashes of one and the same sample
@@ -215,8 +216,7 @@ class Profile:
     def _add_to_opening(
         self, position: int, pieces: list[Piece], hashes: list[Any], sample: Any, rich: bool
     ) -> None:
-        first = zip(pieces[:_MAX_COLUMNS], hashes, strict=False)
-        self.opening.append({piece[0]: own for piece, own in first})
+        self.opening.append(tuple(hashes[:_MAX_COLUMNS]))
         if len(self.short_rows) < _MAX_SHORT_ROWS:
             self.short_rows.append(() if rich else _numbers_in(pieces))
         if self.files or len(self.opening) < 4:

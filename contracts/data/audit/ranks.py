@@ -6,7 +6,7 @@ from typing import Any
 
 from tensor_contracts.backends import datasets, registry
 from tensor_contracts.data.audit import repeats
-from tensor_contracts.data.audit.sources import Epoch, Reading
+from tensor_contracts.data.audit.reading import Epoch, Reading
 from tensor_contracts.data.audit.tally import Tally
 
 

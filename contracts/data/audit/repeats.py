@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensor_contracts.backends.leaves import Trail
 from tensor_contracts.data.audit.hashing import NO_HASH, PLAIN, RICH, levels, slices
 from tensor_contracts.data.audit.profile import Part, Profile
 from tensor_contracts.data.audit.remarks import MAX_POSITIONS, Sign
@@ -70,19 +69,21 @@ class Lane(NamedTuple):
     """What one worker or rank gave of a stream."""
 
     hashes: Any
-    opening: list[dict[Trail, Any]]
+    opening: list[tuple[Any, ...]]
+    parts: list[Part]
 
 
 def lane(profile: Profile) -> Lane:
-    return Lane(profile.hashes.values(), profile.opening)
+    return Lane(profile.hashes.values(), profile.opening, list(profile.parts.values()))
 
 
 def lanes_of_workers(profile: Profile, workers: Sequence[int]) -> list[Lane]:
     """`workers` has the number of the worker that gave each sample."""
     by = np.asarray(workers)[: len(profile.hashes)]
-    hashes = profile.hashes.values()[: len(by)]
+    whole = lane(profile)
+    hashes, opening = whole.hashes[: len(by)], list(zip(whole.opening, by, strict=False))
     return [
-        Lane(hashes[by == n], [x for x, k in zip(profile.opening, by, strict=False) if k == n])
+        Lane(hashes[by == n], [x for x, k in opening if k == n], whole.parts)
         for n in range(int(by.max(initial=0)) + 1)
     ]
 
@@ -99,9 +100,9 @@ def repeated_stream(lanes: list[Lane], who: str) -> Iterator[Sign]:
         times = "twice" if same == 2 else f"{same} times"
         words = f"{which} repeats the same stream, so an epoch has every sample {times}."
         yield Sign("repeated", f"{words} {how}")
-    elif len(lanes) > 1 and (trail := _part_in_step(lanes[0], lanes[1])) is not None:
+    elif len(lanes) > 1 and (part := _part_in_step(lanes[0], lanes[1])):
         words = (
-            f"The {who}s give the same {Part(trail).path} in the same order, and only other parts "
+            f"The {who}s give the same {part.path} in the same order, and only other parts "
             f"differ. Does each {who} repeat the whole stream, with its own augmentations?"
         )
         yield Sign("same order", f"{words} {how}")
@@ -126,15 +127,18 @@ def _gives_the_same(ours: Any, theirs: Any) -> bool:
     return bool(own >= 0.9 * known or (rich > 1 and np.array_equal(np.sort(ours), np.sort(theirs))))
 
 
-def _part_in_step(first: Lane, second: Lane) -> Trail | None:
+def _part_in_step(first: Lane, second: Lane) -> Part | None:
     """A part that two readers give in the same order, where no counter or cycle explains that."""
     pairs = list(zip(first.opening, second.opening, strict=False))
-    for trail in pairs[0][0] if len(pairs) >= _LEAST_IN_ORDER else ():
-        ours = [one.get(trail) for one, _ in pairs]
-        if None not in ours and ours == [one.get(trail) for _, one in pairs]:
-            is_id = Part(trail).role == "id" and len(set(ours)) == len(ours)
-            if is_id or _is_irregular(ours):
-                return trail
+    if len(pairs) < _LEAST_IN_ORDER or {len(x) for pair in pairs for x in pair} != {
+        len(first.parts)
+    }:
+        return None
+    for column, part in enumerate(first.parts):
+        ours = [one[column] for one, _ in pairs]
+        if ours == [one[column] for _, one in pairs]:
+            if (part.role == "id" and len(set(ours)) == len(ours)) or _is_irregular(ours):
+                return part
     return None
 
 

@@ -10,7 +10,6 @@ import traceback
 from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from tqdm import tqdm
@@ -21,7 +20,7 @@ from tensor_contracts.data.audit import readers, repeats
 from tensor_contracts.data.audit.causes import words_of
 from tensor_contracts.data.audit.profile import Profile
 from tensor_contracts.data.audit.readers import Raised, enter, guarded
-from tensor_contracts.data.audit.remarks import Sign
+from tensor_contracts.data.audit.reading import Epoch, Reading
 from tensor_contracts.data.audit.stops import Whereabouts, is_stop, reason_for
 from tensor_contracts.data.audit.tally import Profiled, Tally
 from tensor_contracts.data.dataset import UNCHECKED
@@ -30,63 +29,6 @@ from tensor_contracts.spec.structures import Written
 
 _CHUNK = 256
 _LEAST_UNKNOWN = 10_000  # samples read beneath a pipeline's batches, if they may never end
-
-
-@dataclass
-class Epoch:
-    """What one pass over a source yielded, and the length that the source claimed."""
-
-    claimed: int | None
-    noun: str
-    yielded: int = 0
-    ended: bool = False
-    ended_on_error: bool = False
-    miscount: str = ""  # the error of a pipeline whose asserted cardinality is false
-    failed: int = 0  # batches that could not be made
-    first_failure: str = ""
-    indices: array[int] = field(default_factory=lambda: array("I"))  # those drawn, if known
-    rows: int = 0  # or else how many samples were
-
-    @property
-    def whole(self) -> bool:
-        return self.ended or (self.claimed is not None and self.yielded >= self.claimed)
-
-    def fail(self, why: str) -> None:
-        self.failed += 1
-        self.first_failure = self.first_failure or f"batch {self.yielded}: {why}"
-
-
-@dataclass
-class Reading:
-    """All that one process learnt of a source."""
-
-    samples: Tally
-    batches: Tally | None = None  # where the spec is one of batches
-    data: Tally | None = None  # the samples before a filter
-    drawn: Tally | None = None  # one sample of each batch, where indices are unknown
-    epoch: Epoch | None = None
-    total: int | None = None  # samples in the data
-    indexed: bool = False  # positions are indices, and each rank has read its own
-    batched: bool = False  # the "samples" are batches
-    interrupted: bool = False
-    reason: str = ""  # for that, unless it was Ctrl-C
-    yielded: Profile | None = None  # the rows of a pipeline's batches
-    batches_differ: bool = False  # from the samples, since a later step maps them
-    collated: Profile = field(default_factory=Profile)  # what a collate function made of labels
-    is_stream: bool = False  # so each worker and each rank has to take its own share
-    repeats: bool = False  # it may give a sample several times on purpose
-    in_workers: bool = False
-    signs: list[Sign] = field(default_factory=list)  # what comparing the workers has shown
-
-    @property
-    def given(self) -> Profile:
-        """The profile of what a training loop would get."""
-        return self.samples.profile if self.yielded is None else self.yielded
-
-    @property
-    def inspected(self) -> Profile:
-        """The profile that the warnings are about. Beneath a shuffle, positions mean more."""
-        return self.given if self.batches_differ else self.samples.profile
 
 
 class SourceReader:

@@ -16,8 +16,11 @@ from tensor_contracts.data.audit.profile import ZERO, Part, Profile
 from tensor_contracts.data.audit.remarks import Sign, count_of, counted
 from tensor_contracts.data.audit.repeats import is_beyond_chance
 
+OTHER = "the data that this is audited against"
 _CHANCE = 1e-5
 _LEAST_SAMPLES = 8
+_CHANGES = "The split changes with each pass"
+_SO = "So in time every validation sample is trained on."
 
 
 class Split(NamedTuple):
@@ -133,10 +136,6 @@ def _files(split: Split) -> Iterator[tuple[int, str]]:
             yield position, os.path.abspath(file)
 
 
-_CHANGES = "The split changes with each pass"
-_SO = "So in time every validation sample is trained on."
-
-
 def cut_from_a_reshuffle(ours: Any, theirs: Any) -> Iterator[Sign]:
     """Two pipelines whose steps show that the split changes, whatever their samples are."""
     if datasets.is_pipeline(ours) and datasets.is_pipeline(theirs):
@@ -162,7 +161,7 @@ def moved(ours: Split, theirs: Split, again: Split) -> Iterator[Sign]:
     if count > 1 and count * 4 >= len(new):
         yield Sign(
             "split",
-            f"{_CHANGES}: a second pass over the data that this is audited against had "
+            f"{_CHANGES}: a second pass over {OTHER} had "
             f"{counted(count, 'samples')} of this data that the first had not. {_SO} "
             "Split once, before any shuffling.",
         )
@@ -177,7 +176,7 @@ def differences(ours: Profile, theirs: Profile) -> Iterator[Sign]:
         for kind, differ in (("dtype", _dtypes), ("size", _shapes), ("scale", _ranges)):
             if pair := differ(own, other):
                 words = f"{own.path} has the {kind} {pair[0]} here, but {pair[1]}"
-                yield Sign(kind, f"{words} in the data that this is audited against.")
+                yield Sign(kind, f"{words} in {OTHER}.")
 
 
 def _dtypes(own: Part, other: Part) -> tuple[str, str] | None:

@@ -27,7 +27,7 @@ from tensor_contracts.spec.structures import Written
 MAX_LAYOUTS = 4096
 _MAX_TENSORS = 200_000  # in all layouts together
 _MAX_UNCHECKED = 8
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 512
 
 Profiled = Literal["samples", "rows"] | None
 """What a tally's profile is of: its samples, their rows where they are batches, or nothing."""
@@ -40,10 +40,11 @@ class Table:
         self.width, self.cells = width, array("I")
 
     def rows(self) -> Any:
-        return np.array(self.cells, np.uint32).reshape(-1, self.width)
+        """The rows as an array over the same memory. None can be added while it is alive."""
+        return np.frombuffer(self.cells, np.uint32).reshape(-1, self.width)
 
     def absorb(self, other: Table, offset: int) -> None:
-        rows = other.rows()
+        rows = other.rows().copy()
         rows[:, 0] += offset
         self.cells.frombytes(rows.tobytes())
 
@@ -248,11 +249,12 @@ class Tally:
             start = 1
             for name in names:
                 width = 1 if isinstance(name, str) else name[1]
-                positions = table.cells[:: table.width]
+                cells = memoryview(table.cells)
+                positions = cells[:: table.width]
                 if name == wanted:
-                    yield from zip(positions, table.cells[start :: table.width], strict=True)
+                    yield from zip(positions, cells[start :: table.width], strict=True)
                 elif name == (wanted, width):
-                    axes = [table.cells[start + i :: table.width] for i in range(width)]
+                    axes = [cells[start + i :: table.width] for i in range(width)]
                     for position, *run in zip(positions, *axes, strict=True):
                         yield position, tuple(run)
                 start += width
@@ -261,6 +263,7 @@ class Tally:
 def _in_order(table: Table, number: int) -> Iterable[list[int]]:
     """The rows by position, each with `number` after its position."""
     rows = table.rows()
-    order = np.argsort(rows[:, 0], kind="stable")
+    if (rows[1:, 0] < rows[:-1, 0]).any():
+        rows = rows[np.argsort(rows[:, 0], kind="stable")]
     for start in range(0, len(rows), _ROWS_AT_ONCE):
-        yield from np.insert(rows[order[start : start + _ROWS_AT_ONCE]], 1, number, 1).tolist()
+        yield from np.insert(rows[start : start + _ROWS_AT_ONCE], 1, number, 1).tolist()
