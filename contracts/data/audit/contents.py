@@ -24,7 +24,7 @@ class Said(NamedTuple):
 
 def judged(own: Pass, others: list[Pass]) -> Said:
     """`others` are the passes over the source that `own` is audited against: none, one or two."""
-    signs, notes = _of_one_source(own), []
+    signs, said = _of_one_source(own), Said([], [], [])
     if others:
         ours, theirs, *again = map(_split, (own, *others))
         changes = list(splits.cut_from_a_reshuffle(ours.source, theirs.source))
@@ -32,8 +32,8 @@ def judged(own: Pass, others: list[Pass]) -> Said:
             changes += splits.moved(ours, theirs, again[0])
         signs += [*changes, *splits.in_both(ours, theirs)]
         signs += [*splits.differences(ours.profile, theirs.profile), *_faults_of(others)]
-        notes += _not_compared(ours, theirs)
-    index_of, said = own.index_of(), Said([], [], notes)
+        said.notes.extend(_not_compared(ours, theirs))
+    index_of = own.index_of()
     for one in signs:
         (said.findings if one.kind in _CERTAIN else said.warnings).append(remark(one, index_of))
     return said

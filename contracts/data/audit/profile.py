@@ -201,7 +201,8 @@ class Profile:
             part.add_shape(shape)
         if span is not None:
             if not rich and part.role not in ("id", "other"):
-                dense = rich = hashing.is_rich_array(values, span)
+                rich = hashing.is_rich_array(values, span)
+                dense = rich and span[1] - span[0] < 7
             elif span[:2] == (0, 1) and values.dtype.kind == "f":
                 dense = hashing.has_many_values(values)
             if part.is_target and span[2]:
@@ -210,7 +211,7 @@ class Profile:
                     (bins.get(verdict) or bins.setdefault(verdict, Members())).add(position)
                 if part.classes is not None and (values.size == 1 or values.dtype.kind in "iu"):
                     part.members_of(span[1]).add(position)
-        part.add(position, dtype, len(shape), values.size, span, dense and span[1] - span[0] < 7)
+        part.add(position, dtype, len(shape), values.size, span, dense)
         return rich
 
     def _add_to_opening(

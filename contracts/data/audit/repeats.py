@@ -58,10 +58,10 @@ def duplicates(profile: Profile, index_of: Callable[[int], int]) -> Iterator[Sig
         copy, original = copy[differ], original[differ]
     if len(copy):
         members, at = np.union1d(copy, original), np.minimum(copy, original).argmin()
-        first, second = sorted(index_of(int(one[at])) for one in (copy, original))
+        earlier, later = sorted(index_of(int(one[at])) for one in (copy, original))
         words = "They are duplicates of each other."
         if len(members) > 2:
-            words = f"Each has a duplicate among them: {second} is the same as {first}."
+            words = f"Each has a duplicate among them: {later} is the same as {earlier}."
         yield Sign("duplicates", words, members[:MAX_POSITIONS].tolist(), len(members))
 
 
@@ -113,11 +113,11 @@ def _gives_the_same(ours: Any, theirs: Any) -> bool:
     known = own = other = shared = rich = 0
     for here, there in slices(ours, theirs):
         a, b = ours[here], theirs[there]
-        known += np.count_nonzero(a)
+        known += int(np.count_nonzero(a))
         a, b = np.unique(a[a != NO_HASH]), np.unique(b[b != NO_HASH])
         both = np.intersect1d(a, b, assume_unique=True)
         own, other, shared = own + len(a), other + len(b), shared + len(both)
-        rich += np.count_nonzero(levels(both) == RICH)
+        rich += int(np.count_nonzero(levels(both) == RICH))
     length = min(len(ours), len(theirs))
     if shared > 1 and np.array_equal(ours[:length], theirs[:length]):
         if rich > 1 or _is_irregular(ours[:256].tolist()):

@@ -76,8 +76,8 @@ def _equal(ours: Any, theirs: Any, profile: Profile) -> tuple[Any, Any]:
         other_places.append(there[first[np.searchsorted(distinct, ours[here[is_shared]])]])
         all_, counts = np.unique(np.append(ours[here], theirs[there]), return_counts=True)
         repeated = (counts > 1) & (levels(all_) == PLAIN)
-        both = np.count_nonzero(np.isin(all_[repeated], ours[here[is_shared]]))
-        plain, within = plain + both, within + np.count_nonzero(repeated) - both
+        both = int(np.isin(all_[repeated], ours[here[is_shared]]).sum())
+        plain, within = plain + both, within + int(repeated.sum()) - both
         expected += (1 - share ** counts[repeated] - (1 - share) ** counts[repeated]).sum()
     own, other = np.concatenate(own_places), np.concatenate(other_places)
     is_rich = levels(ours[own]) == RICH
@@ -113,7 +113,7 @@ def _same_index(ours: Split, theirs: Split) -> tuple[Any, Any]:
         np.fromiter(map(split.index_of, map(int, positions)), np.int64, len(positions))
         for split, positions in ((ours, own), (theirs, other))
     ]
-    _, here, there = np.intersect1d(*indices, return_indices=True)
+    _, here, there = np.intersect1d(indices[0], indices[1], return_indices=True)
     return own[here], other[there]
 
 
@@ -124,7 +124,7 @@ def _same_file(ours: Split, theirs: Split) -> tuple[Any, Any]:
         files = {file: position for position, file in _files(theirs)}
         found = [(position, file) for position, file in _files(ours) if file in files]
         # Where a file gives several samples, as a film gives clips, they may well differ.
-        if len(files) == len(theirs.positions()) and len(dict(map(reversed, found))) == len(found):
+        if len(files) == len(theirs.positions()) and len({file for _, file in found}) == len(found):
             pairs = [(position, files[file]) for position, file in found if os.path.isfile(file)]
     return np.array([own for own, _ in pairs]), np.array([other for _, other in pairs])
 
