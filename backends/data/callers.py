@@ -34,10 +34,27 @@ def calling_objects(*modules: str) -> Iterator[Any]:
 
 def is_adding_in_place() -> bool:
     """Whether the nearest code on the stack that is not ours is evaluating a `+=`."""
-    frame = _calling_frame()
-    steps = dis.get_instructions(frame.f_code)
-    step = next((step for step in steps if step.offset == frame.f_lasti), None)
+    step = _running_step(_calling_frame())
     return step is not None and (step.opname == "INPLACE_ADD" or step.argrepr == "+=")
+
+
+def is_indexing() -> bool:
+    """Whether the code that asks a dataset for a sample is evaluating `dataset[key]`.
+
+    If not, it may be a loop over a dataset that has no `__iter__`, which ends at an `IndexError`.
+    """
+    frame = sys._getframe(1)
+    while frame.f_back is not None and (is_ours(frame) or frame.f_code.co_name == "__getitem__"):
+        frame = frame.f_back
+    step = _running_step(frame)
+    is_fetching = frame.f_code.co_name in ("__getitems__", "fetch")
+    return is_fetching or step is None or step.opname == "BINARY_SUBSCR" or step.argrepr == "[]"
+
+
+def _running_step(frame: FrameType) -> dis.Instruction | None:
+    """The instruction that `frame` is at. Python may point to the cache that follows it."""
+    begun = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
+    return begun[-1] if begun else None
 
 
 def _calling_frame() -> FrameType:

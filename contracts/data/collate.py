@@ -146,7 +146,9 @@ class Collate:
         for sample in samples:
             bound = checker.fast(sample, NO_SIZES, schedule)
             if bound is None:
-                bound, matcher = self.contract.match(sample, schedule.due() and not settings.off)
+                bound, matcher = self.contract.match(
+                    sample, schedule.due() and not settings.off, "tc.collate"
+                )
                 schedule.advance()
                 if matcher.violations or matcher.skipped:
                     doubts[len(sizes)] = matcher

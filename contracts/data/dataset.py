@@ -6,7 +6,7 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 from tensor_contracts.backends import datasets, registry
 from tensor_contracts.backends.locations import location
@@ -18,7 +18,8 @@ from tensor_contracts.enforce.errors import ContractError
 from tensor_contracts.enforce.settings import settings
 from tensor_contracts.spec.annotations import signatures as hints
 from tensor_contracts.spec.errors import SpecError
-from tensor_contracts.spec.structures import Spec, Written, written
+from tensor_contracts.spec.predicates import RequireLike, Requirements, requirements_of_a_value
+from tensor_contracts.spec.structures import Spec, Written, requiring, written
 
 if TYPE_CHECKING:
     from tensor_contracts.spec.structures import SpecLike
@@ -30,15 +31,17 @@ _POSITION = "_tensor_contracts_position"
 
 
 @overload
-def dataset(spec: SpecLike = None, /) -> Callable[[T], T]: ...
+def dataset(spec: SpecLike = None, /, *, require: RequireLike = None) -> Callable[[T], T]: ...
 @overload
-def dataset(spec: T, /) -> T: ...
-def dataset(spec: Any = None, /) -> Any:
+def dataset(spec: T, /, *, require: RequireLike = None) -> T: ...
+def dataset(spec: Any = None, /, *, require: Any = None) -> Any:
     """Check each sample of a dataset as it is read, and name the sample that fails.
 
     Args:
         spec: What a sample must be. A bare `@tc.dataset` takes it from the return annotation of
             `__getitem__` or `__iter__`.
+        require: A comparison of the spec's sizes, or a function of the sample, or a list of them.
+            A function gives a truth value, or a tensor of them that must all hold.
 
     Returns:
         A decorator for a dataset class, an instance, a loader, a generator function or a
@@ -50,24 +53,32 @@ def dataset(spec: Any = None, /) -> Any:
         Traceback (most recent call last):
         tensor_contracts.ContractError: Contract violated in sample 1 of ...
     """
+    asked = requirements_of_a_value(require)
     if spec is None:
-        return functools.partial(_apply, None)
+        return functools.partial(_apply, _Wanted(None, asked))
     if spec is ... or issubclass(type(spec), (str, Spec, tuple, list, Mapping)):
         form = written(spec)
-        SampleContract(form)  # so that a faulty spec is refused here
-        return functools.partial(_apply, form)
-    return _apply(None, spec)
+        SampleContract(requiring(form, asked))  # so that a faulty spec is refused here
+        return functools.partial(_apply, _Wanted(form, asked))
+    return _apply(_Wanted(None, asked), spec)
 
 
-def _apply(form: Written | None, target: Any) -> Any:
+class _Wanted(NamedTuple):
+    """The arguments of `tc.dataset`."""
+
+    form: Written | None
+    require: Requirements
+
+
+def _apply(wanted: _Wanted, target: Any) -> Any:
     if inspect.isroutine(target) or isinstance(target, functools.partial):
         if getattr(target, "__name__", "") == "__getitem__":
-            return _checking_item(target, _contract(form, target, False))
-        return _on_function(target, _contract(form, target, True))
+            return _checking_item(target, _contract(wanted, target, False))
+        return _on_function(target, _contract(wanted, target, True))
     cls: Any = target if isinstance(target, type) else target.__class__
     _refuse_unless_dataset(cls)
     indexed = datasets.is_map_style(cls)
-    contract = _contract(form, cls.__getitem__ if indexed else cls.__iter__, not indexed)
+    contract = _contract(wanted, cls.__getitem__ if indexed else cls.__iter__, not indexed)
     if isinstance(target, type):
         return _on_class(target, contract, indexed)
     return _on_instance(target, contract)
@@ -82,20 +93,20 @@ def _refuse_unless_dataset(cls: type) -> None:
         )
 
 
-def _contract(form: Written | None, method: Any, yields: bool) -> SampleContract:
-    if form is not None:
-        return SampleContract(form)
+def _contract(wanted: _Wanted, method: Any, yields: bool) -> SampleContract:
+    if wanted.form is not None:
+        return SampleContract(requiring(wanted.form, wanted.require))
     name = getattr(method, "__qualname__", "the function")
 
     def read() -> Written:
         found = _annotations(method, yields)
-        if "return" not in found.forms:
+        if "return" not in found.forms and (found.skipped.get("return") or not wanted.require):
             why = found.skipped.get("return", "it holds no spec")
             raise SpecError(
                 f"tc.dataset was given no spec, and cannot take one from the return annotation "
                 f"of {name}: {why}. Write tc.dataset(spec)(dataset)."
             )
-        return found.forms["return"]
+        return requiring(found.forms.get("return", "..."), wanted.require)
 
     # A postponed annotation may name what is defined further down.
     postponed = "return" in _annotations(method, yields).skipped

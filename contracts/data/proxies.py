@@ -19,6 +19,7 @@ from tensor_contracts.data.samples import HELD, NO_SIZES, SampleContract
 from tensor_contracts.enforce import frames
 from tensor_contracts.enforce.errors import ContractError
 from tensor_contracts.enforce.settings import settings
+from tensor_contracts.spec.structures import without_requirements
 
 _PASSED_ON = (
     *("__len__", "__length_hint__", "__bool__", "__contains__", "__setitem__", "__delitem__"),
@@ -372,10 +373,13 @@ def _deriving(name: str) -> Callable[..., Any]:
         if not issubclass(type(source), _Proxy):  # or else that stand-in has noted them
             for part in result.values() if isinstance(result, dict) else [result]:
                 hugging_face.note_original_rows(part, source, name)
-        form = contract.checker.form
+        form = without_requirements(contract.checker.form)
         if not isinstance(form, str) and form[0] == "fields":
             columns = args[0] if args else kwargs.get("column_names")
             dropped = hugging_face.dropped_columns(name, columns, [key for key, _ in form[1:]])
+            if dropped and form != contract.checker.form:
+                why = f"{name} took columns that its require may need. Give it to the result anew"
+                contract.unchecked(source, why)
             if dropped:
                 contract = SampleContract(("fields", *(f for f in form[1:] if f[0] not in dropped)))
         return checked(result, contract)

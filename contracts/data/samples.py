@@ -11,6 +11,7 @@ from typing import Any
 
 from tensor_contracts.backends import datasets
 from tensor_contracts.backends.data import hugging_face
+from tensor_contracts.backends.data.callers import is_indexing
 from tensor_contracts.data.origins import name_of, origin_in, origin_in_stream
 from tensor_contracts.enforce.match.matcher import Matcher
 from tensor_contracts.enforce.report.narrow_dtypes import warn_of_narrow_dtypes
@@ -53,7 +54,13 @@ class SampleContract:
         if isinstance(key, str) and datasets.has_columns(dataset.__class__):
             return None  # a column
         origin = origin_in(dataset, key)
-        self._judge(sample, origin.title, key if origin.index is None else origin.index)
+        try:
+            self._judge(sample, origin.title, key if origin.index is None else origin.index)
+        except IndexError as error:  # of a predicate
+            if is_indexing():
+                raise
+            said = " ".join([f"IndexError: {error}.", *getattr(error, "__notes__", ())])
+            raise RuntimeError(f"{said} A loop would take it for the dataset's end.") from error
 
     def each_at(self, samples: Any, dataset: Any, keys: Iterable[Any]) -> None:
         """Check what `dataset.__getitems__(keys)` gave."""
@@ -95,9 +102,10 @@ class SampleContract:
                 self.at_position(row, dataset, position)
         return len(rows or ())
 
-    def match(self, sample: Any, values: bool = True) -> tuple[Sizes, Matcher]:
+    def match(self, sample: Any, values: bool = True, title: str = "") -> tuple[Sizes, Matcher]:
         """The sizes that `sample` binds, and the match with its faults. Nothing is raised."""
         matcher = Matcher(self.checker.declaration, {}, values, values)
+        matcher.title = lambda: title
         matcher.run([(ROOT, self.checker.node, sample)])
         warn_of_narrow_dtypes(matcher, lambda: "the spec of the samples")
         if not (matcher.violations or matcher.open or matcher.skipped):

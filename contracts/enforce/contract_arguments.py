@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 from tensor_contracts.backends.locations import location
 from tensor_contracts.backends.user_frames import is_generated
 from tensor_contracts.enforce.call.parameters import MANY_KEYWORDS, MANY_POSITIONS, Parameters
+from tensor_contracts.enforce.call.passed_keywords import ArgumentNames
+from tensor_contracts.enforce.call.predicate_binding import bind
 from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.spec.annotations.signatures import Annotated
-from tensor_contracts.spec.errors import SpecError, did_you_mean, error_at
+from tensor_contracts.spec.errors import SpecError, error_at
 from tensor_contracts.spec.nodes import ANYTHING
+from tensor_contracts.spec.predicates import Predicate, Requirements, read_require
 from tensor_contracts.spec.structures import Spec, Written, any_of, as_code, node_of, written
 
 _OURS = os.path.dirname(__file__)
@@ -25,9 +28,18 @@ class ContractArguments(NamedTuple):
     named: tuple[tuple[str, Written], ...] = ()
     returns: Written = "..."
     device: str | None = None
-    require: tuple[str, ...] = ()
+    require: Requirements = ()
     types: bool = False
     implicit: bool = False  # put there by the import hook
+    overridden: Any = None  # for an inherited contract, the function that it was written for
+
+    @property
+    def comparisons(self) -> list[str]:
+        return [one for one in self.require if isinstance(one, str)]
+
+    @property
+    def predicates(self) -> list[Predicate]:
+        return [one for one in self.require if isinstance(one, Predicate)]
 
 
 def read_contract_arguments(
@@ -42,11 +54,7 @@ def read_contract_arguments(
     options = {"device": device, "require": require, "types": types}
     named = {**named, **{name: value for name, value in options.items() if _is_spec(value)}}
     device, require, types = (None if name in named else value for name, value in options.items())
-    requirements = [require] if isinstance(require, str) else require or []
-    if not isinstance(requirements, (list, tuple)) or not all(
-        isinstance(r, str) for r in requirements
-    ):
-        raise SpecError("require takes a comparison such as 'd % 8 == 0', or a list of them.")
+    requirements = read_require(require)
     if not isinstance(types, (bool, type(None))):
         raise SpecError(f"types is True or False, not {types!r}.")
     contract_arguments = ContractArguments(
@@ -54,7 +62,7 @@ def read_contract_arguments(
         tuple([(name, written(spec)) for name, spec in named.items()]),
         written(returns),
         None if device is None else str(device),
-        tuple(requirements),
+        requirements,
         bool(types),
     )
     for form in (
@@ -97,7 +105,8 @@ def declare(
 ) -> Declaration:
     """What the contract declares. A parameter with a spec and an annotation must meet both."""
     slots = parameters.slots
-    forms = _explicit(title, parameters, contract_arguments, is_method)
+    names = ArgumentNames(parameters, dict(contract_arguments.named))
+    forms = _explicit(title, names, contract_arguments, is_method)
     forms_given = dict(forms)
     declared = {*forms, *annotated.forms}
     if "returns" in slots and contract_arguments.returns != "..." and "returns" not in declared:
@@ -136,8 +145,10 @@ def declare(
         final,
         returns,
         device=contract_arguments.device,
-        require=contract_arguments.require,
+        require=contract_arguments.comparisons,
+        calls=[bind(one, title, names) for one in contract_arguments.predicates],
         parameters=slots,
+        admit=names.admit,
         given=given,
     )
 
@@ -152,9 +163,10 @@ def _for_many(form: Written, is_explicit: bool) -> Written:
 
 
 def _explicit(
-    title: str, parameters: Parameters, contract_arguments: ContractArguments, is_method: bool
+    title: str, known: ArgumentNames, contract_arguments: ContractArguments, is_method: bool
 ) -> dict[str, Written]:
-    names = list(parameters.slots)
+    parameters = known.parameters
+    names = [slot.name for slot in parameters.written]
     if names and (is_method or names[0] in ("self", "cls")):
         names = names[parameters.slots[names[0]].kind != MANY_POSITIONS :]
     if len(contract_arguments.positional) > len(names):
@@ -164,10 +176,8 @@ def _explicit(
         )
     forms = dict(zip(names, contract_arguments.positional, strict=False))
     for name, form in contract_arguments.named:
-        if name not in parameters.slots:
-            near = did_you_mean(name, [*parameters.slots, "returns", "device", "require"])
-            listed = near or f" It has: {', '.join(parameters.slots) or 'none'}."
-            problem = f"{title} has no parameter {name!r}.{listed}"
+        if not known.admit(name):
+            problem = f"{title} has no parameter {name!r}.{known.advice(name)}"
             raise error_at(f"{name}={as_code(form)}", 0, problem)
         if forms.get(name, "...") != "...":
             raise SpecError(f"{name} is given a spec both by position and by name.")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
+from tensor_contracts.enforce.predicate_calls import PredicateCall
 from tensor_contracts.spec import name_checks
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.expressions import parse_requirement
-from tensor_contracts.spec.nodes import NOTHING, Either, Node, TensorSpec, descendants
+from tensor_contracts.spec.nodes import NOTHING, Either, Node, Required, TensorSpec, descendants
 from tensor_contracts.spec.parser import parse_device
+from tensor_contracts.spec.predicates import Predicate, predicates_in
 from tensor_contracts.spec.sizes import Read
 from tensor_contracts.spec.structures import Written, node_of
 
@@ -17,7 +19,11 @@ SAME = "same"
 
 
 class Declaration:
-    """`forms` are the specs of the arguments; `parameters` are all that a spec may read."""
+    """`forms` are the specs of the arguments; `parameters` are all that a spec may read.
+
+    `require` has the comparisons of sizes, and `calls` the predicates. `admit` is offered each
+    name that a spec reads, and may add it to `parameters`.
+    """
 
     def __init__(
         self,
@@ -27,7 +33,9 @@ class Declaration:
         *,
         device: str | None = None,
         require: Sequence[str] = (),
+        calls: Sequence[PredicateCall] = (),
         parameters: Collection[str] = (),
+        admit: Callable[[str], object] | None = None,
         given: Collection[str] | None = (),
         sample: bool = False,
     ) -> None:
@@ -36,6 +44,8 @@ class Declaration:
         self.nodes = {name: node_of(form) for name, form in forms.items()}
         self.returns = node_of(returns)
         self.requirements = [(text, one) for text in require for one in parse_requirement(text)]
+        self.before_the_body = tuple(one for one in calls if not one.takes_the_result)
+        self.after_the_body = tuple(one for one in calls if one.takes_the_result)
         self.device: NamedDevice | Read | str | None = None
         uses = [use for node in self.nodes.values() for use in name_checks.uses_in(node)]
         uses += name_checks.uses_in(self.returns)
@@ -45,12 +55,21 @@ class Declaration:
         elif device is not None:
             self.device = parse_device(device)
             uses.append(name_checks.Use(self.device, device))
+        for read in name_checks.reads_in(uses):
+            if admit is not None and read.use != "device":  # or @cdua would be a keyword
+                admit(read.root)
         self.reads = name_checks.validate(uses, parameters, given)
         self.warned: set[Hashable] = set()
         self.unchecked: list[str] = []  # every sentence that an UncheckedWarning has given
 
     def has_value_clauses(self) -> bool:
-        return any(map(_has_clauses, self._all_nodes()))
+        return bool(self.predicates) or any(map(_has_clauses, self._all_nodes()))
+
+    @functools.cached_property
+    def predicates(self) -> tuple[Predicate, ...]:
+        """Those of the contract, and those of its specs."""
+        found = [call.predicate for call in (*self.before_the_body, *self.after_the_body)]
+        return (*found, *predicates_in((*self.forms.values(), self.returns_form)))
 
     @functools.cached_property
     def can_be_deferred(self) -> bool:
@@ -66,4 +85,6 @@ class Declaration:
 
 
 def _has_clauses(node: Node) -> bool:
+    if isinstance(node, Required):
+        return bool(node.predicates)
     return isinstance(node, TensorSpec) and bool(node.clauses)

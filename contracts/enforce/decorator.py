@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import functools
 import types as _types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tensor_contracts.backends import module_attributes
 from tensor_contracts.enforce.contract_arguments import ContractArguments, read_contract_arguments
-from tensor_contracts.enforce.targets import class_dispatch, classes, instances, proxies
+from tensor_contracts.enforce.targets import (
+    class_dispatch,
+    classes,
+    inheritance,
+    instances,
+    proxies,
+)
 from tensor_contracts.enforce.targets.functions import DESCRIPTORS, on_function
 
 if TYPE_CHECKING:
+    from tensor_contracts.spec.predicates import RequireLike
     from tensor_contracts.spec.structures import SpecLike
 
 Target = TypeVar("Target", bound=Callable[..., Any])
@@ -25,9 +32,10 @@ def contract(
     *specs: SpecLike,
     returns: SpecLike = ...,
     device: SpecLike = None,
-    require: str | Sequence[str] | SpecLike = None,
+    require: RequireLike | SpecLike = None,
     types: bool | SpecLike = False,
     replace: bool | SpecLike = False,
+    inherit: bool | SpecLike = False,
     **named: SpecLike,
 ) -> Callable[[Target], Target]: ...
 def contract(
@@ -37,6 +45,7 @@ def contract(
     require: Any = None,
     types: Any = False,
     replace: Any = False,
+    inherit: Any = False,
     **named: Any,
 ) -> Any:
     """Hold a function, a class or a module to the specs of its arguments and its result.
@@ -48,10 +57,13 @@ def contract(
         returns: The spec of the result.
         device: The device of every tensor that has no `@` of its own: a name such as "cuda",
             "self", the name of an argument, or "same".
-        require: A comparison of sizes, such as "d % heads == 0", or a list of them.
+        require: A comparison of sizes, such as "d % heads == 0", or a function, or a list of
+            them. A function's parameters name arguments, or `returns`. It gives a truth value, or
+            a tensor of them that must all hold.
         types: Whether beartype checks the annotations that hold no spec.
         replace: Whether this contract takes the place of the target's earlier ones.
-        **named: A spec for each parameter of that name.
+        inherit: Whether the contract also holds for the overrides of the method in subclasses.
+        **named: A spec for each parameter of that name, or keyword that `**kwargs` takes.
 
     Returns:
         A decorator. A call of what it decorates raises `ContractError` if it breaks the contract.
@@ -66,11 +78,31 @@ def contract(
     bare = bool(specs) and (callable(specs[0]) or isinstance(specs[0], DESCRIPTORS))
     if not isinstance(replace, bool):  # it is the spec of a parameter of that name
         named, replace = {**named, "replace": replace}, False
+    if not isinstance(inherit, bool):
+        named, inherit = {**named, "inherit": inherit}, False
     contract_arguments = read_contract_arguments(
         specs[bare:], named, returns, device, require, types
     )
-    decorate = functools.partial(apply, contract_arguments=contract_arguments, replace=replace)
+    decorate = functools.partial(
+        _decorate, contract_arguments=contract_arguments, replace=replace, inherit=inherit
+    )
     return decorate(specs[0]) if bare else decorate
+
+
+def _decorate(
+    target: Any, contract_arguments: ContractArguments, replace: bool, inherit: bool
+) -> Any:
+    if issubclass(type(target), type):
+        return classes.on_class(target, contract_arguments, replace, inherit)
+    if not inherit:
+        checked = apply(target, contract_arguments, replace)
+    elif isinstance(target, DESCRIPTORS) or hasattr(target, "__qualname__"):
+        checked = inheritance.on_method(target, contract_arguments, replace)
+    else:
+        raise inheritance.not_a_method(f"an instance of {type(target).__name__}")
+    if replace:
+        inheritance.exempt(checked)
+    return checked
 
 
 def apply(target: Any, contract_arguments: ContractArguments, replace: bool = False) -> Any:

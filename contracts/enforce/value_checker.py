@@ -23,7 +23,6 @@ from tensor_contracts.enforce.match.bindings import Binding
 from tensor_contracts.enforce.report.unchecked import warn_unchecked
 from tensor_contracts.spec import name_checks
 from tensor_contracts.spec.errors import SpecError, did_you_mean
-from tensor_contracts.spec.sizes import Read
 from tensor_contracts.spec.structures import Written, node_of
 
 Sizes = dict[str, Any]
@@ -72,15 +71,16 @@ class Checker:
         index: int | None = None,
         context: tuple[Any, ...] = (),
         learn: bool = True,
-        found: dict[Read, Any] | None = None,
+        verdict: Verdict | None = None,
     ) -> tuple[Any, Sizes]:
         """Hold `value` to the spec. Gives it, or its stand-in, and the sizes that it bound.
 
-        `found` has what the spec reads from its flags, if the caller has read that.
+        Traced code passes a `verdict` of its own, since it has read the flags and has more to do.
         """
         schedule = schedule or self.schedule
-        found = reads.read_all(self.declaration.reads, sizes) if found is None else found
-        verdict = Verdict(self.declaration, found, schedule.due(), title, index, context)
+        if verdict is None:
+            found = reads.read_all(self.declaration.reads, sizes)
+            verdict = Verdict(self.declaration, found, schedule.due(), title, index, context)
         schedule.advance()
         bound, unusable = verdict.matcher.bindings.sizes, set()
         for key, given in sizes.items():

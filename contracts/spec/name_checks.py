@@ -19,6 +19,7 @@ from tensor_contracts.spec.nodes import (
     Leaves,
     Node,
     Own,
+    Required,
     TensorSpec,
     Tree,
     children,
@@ -64,6 +65,8 @@ def uses_in(node: Node, in_each: bool = False, options: Options = ()) -> Iterato
             yield from (Use(read, text) for read in node.dtypes.like)
         if node.device is not None:
             yield Use(node.device, text)
+    elif isinstance(node, Required):
+        yield from (Use(one, text, False, False, in_each) for text, one in node.comparisons)
     elif isinstance(node, Own):
         inner = list(uses_in(node.inner, in_each))
         _check_names(inner, ())
@@ -107,6 +110,11 @@ def validate(
                 raise _unknown_argument(use, read, parameters)
             reads[read] = None
     return tuple(reads)
+
+
+def reads_in(uses: Iterable[Use]) -> list[Read]:
+    """What `uses` read from the arguments."""
+    return [read for use in uses for read in _reads(use)]
 
 
 def _reads(use: Use) -> list[Read]:

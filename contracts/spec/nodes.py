@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from tensor_contracts.spec.conditions import Condition, show_condition
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.dtypes import DTypes
-from tensor_contracts.spec.sizes import Read, Size, show_size
+from tensor_contracts.spec.predicates import Predicate
+from tensor_contracts.spec.sizes import Operation, Read, Size, show_size
 from tensor_contracts.spec.value_clauses import Clause
 
 
@@ -168,9 +169,17 @@ class Unread:
     why: str
 
 
+@dataclass(frozen=True, slots=True)
+class Required:
+    """The `require=` of a spec, as the last part of a `Both`. Each comparison has its text."""
+
+    comparisons: tuple[tuple[str, Operation], ...]
+    predicates: tuple[Predicate, ...]
+
+
 Node: TypeAlias = (
     TensorSpec | Instance | Items | Fields | Each | Leaves | Either | Both | Own | Tree | Unread
-) | (Conditional | Branch)
+) | (Conditional | Branch | Required)
 
 ANYTHING = Instance(object)
 NOTHING = Instance(type(None))
@@ -185,7 +194,7 @@ def either(*options: Node) -> Node:
 
 def children(node: Node) -> tuple[Node, ...]:
     """The nodes directly beneath `node`."""
-    if isinstance(node, (TensorSpec, Instance, Unread)):
+    if isinstance(node, (TensorSpec, Instance, Unread, Required)):
         return ()
     if isinstance(node, Items):
         return node.items
@@ -235,6 +244,9 @@ def show(node: Node) -> str:
         return "..." if node == ANYTHING else "None" if node == NOTHING else node.of.__name__
     if isinstance(node, Unread):
         return "..."
+    if isinstance(node, Required):
+        texts = dict.fromkeys(text.strip() for text, _ in node.comparisons)
+        return " & ".join([*texts, *(one.name for one in node.predicates)])
     if isinstance(node, Fields):
         return "{" + ", ".join(f"{key!r}: {show(child)}" for key, child in node.fields) + "}"
     if isinstance(node, (Each, Leaves)):

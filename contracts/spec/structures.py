@@ -5,6 +5,7 @@ A spec's written form is a string, or a tuple that opens with a tag:
     ("items", a, b)   ("fields", (key, a), ...)   ("each", a, length)   ("either", a, b)
     ("both", a, b)    ("own", a)                  ("instance", cls)     ("tree", a, structure)
     ("unchecked", why)                      ("leaves", a, length)
+    ("require", text or predicate, ...), which is the second part of a "both"
 
 It is hashable, it pickles, and `torch.compile` takes it as a constant.
 """
@@ -18,9 +19,15 @@ from typing import Any, TypeAlias
 
 from tensor_contracts.spec import nodes
 from tensor_contracts.spec.errors import SpecError
-from tensor_contracts.spec.expressions import MAX_NESTING, parse_size
+from tensor_contracts.spec.expressions import MAX_NESTING, parse_requirement, parse_size
 from tensor_contracts.spec.nodes import Node
 from tensor_contracts.spec.parser import parse
+from tensor_contracts.spec.predicates import (
+    Predicate,
+    RequireLike,
+    Requirements,
+    requirements_of_a_value,
+)
 
 Written: TypeAlias = str | tuple[Any, ...]
 SpecLike: TypeAlias = "str | Spec | Sequence[Any] | Mapping[Any, Any] | EllipsisType | None"
@@ -33,17 +40,23 @@ class Spec:
 
     Args:
         spec: Text such as "float[b d]", or a tuple, list or dict of specs.
+        require: A comparison of the spec's sizes, or a function of the value, or a list of them.
+            A function gives a truth value, or a tensor of them that must all hold.
 
     Example:
         >>> LABELS = tc.Spec("int[b]") | "float[b c]" | None
         >>> tc.check(np.zeros((2, 5)), LABELS).shape
         (2, 5)
+        >>> BOXES = tc.Spec("float[n 4]", require=lambda boxes: boxes[:, 2:] > boxes[:, :2])
+        >>> tc.check(np.array([[5.0, 5, 2, 2]]), BOXES)
+        Traceback (most recent call last):
+        tensor_contracts.ContractError: ...it gives False at [0, 0]...
     """
 
     __module__ = "tensor_contracts"
 
-    def __init__(self, spec: SpecLike) -> None:
-        self._written = written(spec)
+    def __init__(self, spec: SpecLike, *, require: RequireLike = None) -> None:
+        self._written = requiring(written(spec), requirements_of_a_value(require))
         _validate(self._written)
 
     def __or__(self, other: SpecLike) -> Spec:
@@ -130,6 +143,20 @@ def any_of(*forms: Written) -> Written:
     return options[0] if len(options) == 1 else ("either", *options)
 
 
+def requiring(form: Written, requirements: Requirements) -> Written:
+    """The written form of what fits `form` and meets `requirements`."""
+    return ("both", form, ("require", *requirements)) if requirements else form
+
+
+def without_requirements(form: Written) -> Written:
+    """`form`, without what `requiring` has added to it."""
+    return without_requirements(form[1]) if _is_requiring(form) else form
+
+
+def _is_requiring(form: Written) -> bool:
+    return not isinstance(form, str) and form[0] == "both" and form[-1][0] == "require"
+
+
 def node_of(form: Written) -> Node:
     """The parsed tree of a written form."""
     return parse(form) if isinstance(form, str) else _structure(form, 0)
@@ -158,6 +185,10 @@ def _structure(form: Written, depth: int) -> Node:
         raise _too_deep()
     if tag == "instance":
         return nodes.Instance(parts[0])
+    if tag == "require":
+        texts = (one for one in parts if isinstance(one, str))
+        comparisons = tuple((text, one) for text in texts for one in parse_requirement(text))
+        return nodes.Required(comparisons, tuple(x for x in parts if isinstance(x, Predicate)))
     if tag == "unchecked":
         return nodes.Unread(parts[0])
     if tag == "tree":
@@ -178,7 +209,7 @@ def _structure(form: Written, depth: int) -> Node:
 
 def _as_spec(form: Written) -> str:
     is_spec = not isinstance(form, str) and form[0] in ("each", "leaves", "either")
-    return as_code(form) if is_spec else f"tc.Spec({as_code(form)})"
+    return as_code(form) if is_spec or _is_requiring(form) else f"tc.Spec({as_code(form)})"
 
 
 def as_code(form: Written) -> str:
@@ -196,4 +227,8 @@ def as_code(form: Written) -> str:
         return f"tc.Each({as_code(parts[0])}{length}{', deep=True' * (tag == 'leaves')})"
     if tag == "either":
         return " | ".join([_as_spec(parts[0]), *map(as_code, parts[1:])])
+    if _is_requiring(form) and len(parts) == 2:
+        asked = [repr(one) if isinstance(one, str) else one.name for one in parts[1][1:]]
+        require = asked[0] if len(asked) == 1 else f"[{', '.join(asked)}]"
+        return f"tc.Spec({as_code(parts[0])}, require={require})"
     return repr(nodes.show(node_of(form)))  # only annotations make the other forms

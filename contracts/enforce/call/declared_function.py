@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensor_contracts.backends.tracing import Sourceless
+from tensor_contracts.enforce.call.overriding import Override
 from tensor_contracts.enforce.call.parameters import Parameters, Slot
 from tensor_contracts.enforce.call.value_schedule import Schedule
 from tensor_contracts.enforce.contract_arguments import ContractArguments, declare, title_of
@@ -24,7 +25,7 @@ class DeclaredFunction(Sourceless):  # type: ignore[misc]
     annotation names something that is not defined yet, it is made at the first call instead.
 
     A call runs `body`: the function itself or, with `types=True`, the function with beartype's
-    checks around it.
+    checks around it. An inherited contract is read from the function that was overridden.
     """
 
     def __init__(
@@ -37,6 +38,12 @@ class DeclaredFunction(Sourceless):  # type: ignore[misc]
         self.function = self.body = function
         self.arguments, self.is_method = arguments, is_method
         self.parameters, self.title = Parameters(function), title_of(function, owner)
+        self._written_for, self._override = self.parameters, None
+        if arguments.overridden is not None:
+            self._written_for = Parameters(arguments.overridden)
+            self._override = Override(self._written_for, self.parameters)
+        # The functions of the declaration's predicates, where Dynamo has a path to them.
+        self.predicates: tuple[Callable[..., Any], ...] = ()
         self.form = _form_of(function)
         self.suspends = self.form != "function"
         self.schedule = Schedule()
@@ -50,18 +57,24 @@ class DeclaredFunction(Sourceless):  # type: ignore[misc]
     @functools.cached_property
     def needed(self) -> tuple[Slot, ...]:
         """The parameters that the contract checks or reads."""
-        names = {*self.declaration.nodes, *(read.root for read in self.declaration.reads)}
+        declaration, aliases = self.declaration, self.parameters.aliases
+        calls = (*declaration.before_the_body, *declaration.after_the_body)
+        names = {*declaration.nodes, *(take.source for call in calls for take in call.takes)}
+        names |= {aliases.get(read.root, read.root) for read in declaration.reads}
         return tuple(slot for slot in self.parameters.slots.values() if slot.name in names)
 
     def needed_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The values of the `needed` parameters in one call, by name."""
-        return {slot.name: self.parameters.pick(slot, args, kwargs) for slot in self.needed}
+        arguments = {slot.name: self.parameters.pick(slot, args, kwargs) for slot in self.needed}
+        for alias, name in self.parameters.aliases.items():
+            arguments[alias] = arguments[name]
+        return arguments
 
     def _declare_early(self) -> None:
         """Raise for whatever is wrong already, and keep the declaration if it is complete."""
         annotated = signatures.NO_ANNOTATIONS
-        if signatures.has_annotations(self.function):
-            annotated = signatures.read(self.function, self.parameters.signature)
+        if signatures.has_annotations(self._written_for.function):
+            annotated = signatures.read(*self._source)
         declaration = self._declare(annotated)
         if not annotated.skipped:
             self._keep(declaration)
@@ -71,7 +84,7 @@ class DeclaredFunction(Sourceless):  # type: ignore[misc]
     def _declare_late(self) -> Declaration:
         """Read the annotations again, and warn of those that still cannot be read."""
         try:
-            annotated = signatures.read(self.function, self.parameters.signature)
+            annotated = signatures.read(*self._source)
             declaration, unread = self._declare(annotated), self._unread(annotated)
             quiet = self._only_noted() if unread else set()
         except SpecError as error:
@@ -87,7 +100,15 @@ class DeclaredFunction(Sourceless):  # type: ignore[misc]
         return declaration
 
     def _declare(self, annotated: signatures.Annotated) -> Declaration:
-        return declare(self.title, self.parameters, self.arguments, self.is_method, annotated)
+        declared = declare(self.title, self._written_for, self.arguments, self.is_method, annotated)
+        if self._override is None:
+            return declared
+        return self._override.declaration(declared, self.arguments)
+
+    @property
+    def _source(self) -> tuple[Callable[..., Any], inspect.Signature]:
+        """Where the annotations are."""
+        return self._written_for.function, self._written_for.signature
 
     def _keep(self, declaration: Declaration) -> None:
         if self.arguments.types:
@@ -98,7 +119,10 @@ class DeclaredFunction(Sourceless):  # type: ignore[misc]
                 declared.append("return")
             signature = self.parameters.signature
             self.body = type_checks.guard(self.function, signature, declared, declaration.title)
+        self.predicates = tuple(one.function for one in declaration.predicates)
         self._declaration = declaration
+        if self._override is not None:
+            warn_unchecked(declaration, self.title, list(self._override.unchecked.items()))
 
     def _has_specs(self) -> bool:
         arguments = self.arguments
@@ -109,12 +133,12 @@ class DeclaredFunction(Sourceless):  # type: ignore[misc]
         if self.arguments.types or not annotated.skipped:
             return annotated.skipped
         quiet = self._has_specs() or self.arguments.implicit
-        return signatures.worth_reporting(self.function, self.parameters.signature, quiet)
+        return signatures.worth_reporting(*self._source, quiet)
 
     def _only_noted(self) -> set[str]:
         """The unread annotations that pytest's summary lists, but that give no warning."""
         if self.arguments.implicit or signatures.hook_checks_types(self.function):
-            return signatures.only_noted(self.function, self.parameters.signature)
+            return signatures.only_noted(*self._source)
         return set()
 
 

@@ -9,12 +9,14 @@ from typing import Any
 
 from tensor_contracts.backends.tracing import machinery
 from tensor_contracts.enforce.call.declared_function import DeclaredFunction
+from tensor_contracts.enforce.call.passed_keywords import doubts_about
 from tensor_contracts.enforce.call.verdict import Verdict
 from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.fast.handover import Progress, resume
 from tensor_contracts.enforce.fast.layout_cache import LayoutCache
 from tensor_contracts.enforce.match import reads
 from tensor_contracts.enforce.report.unchecked import warn_unchecked
+from tensor_contracts.enforce.settings import settings
 
 
 class Passage:
@@ -110,11 +112,15 @@ class Call(Passage):
         arguments = declared.needed_arguments(args, kwargs)
         found = reads.read_all(declaration.reads, arguments)
         self._verdict = Verdict(declaration, found, declared.schedule.due())
+        self._verdict.arguments = arguments
+        if declared.parameters.passed_on and declared.arguments.overridden is None:
+            doubts = doubts_about(declared.parameters, args, kwargs) if not settings.off else ()
+            warn_unchecked(declaration, declaration.title, [(why, why) for why in doubts])
         self._undo: list[Callable[[], None]] = []
         self._cleanup = contextlib.ExitStack()
         declared.schedule.advance()
         values = [(name, node, arguments[name]) for name, node in declaration.nodes.items()]
-        stand_ins = self._verdict.judge(values, self._undo, last=False)
+        stand_ins = self._verdict.judge(values, self._undo, False, declaration.before_the_body)
         if stand_ins:
             self.args, self.kwargs = declared.parameters.replace(stand_ins, args, kwargs)
         self._suspends, self._layouts = declared.suspends, layouts
@@ -147,7 +153,9 @@ class Call(Passage):
 
 
 def judge_result(verdict: Verdict, result: Any) -> Any:
-    stand_ins = verdict.judge([("return", verdict.declaration.returns, result)])
+    declaration = verdict.declaration
+    values = [("return", declaration.returns, result)]
+    stand_ins = verdict.judge(values, calls=declaration.after_the_body)
     verdict.announce()
     return stand_ins.get("return", result)
 
@@ -170,6 +178,7 @@ def judge_late(
 ) -> Any:
     """Check the result of a call whose arguments passed the fast path."""
     verdict = Verdict(declaration, progress.reads, values_due)
+    verdict.arguments = arguments
     resume(verdict.matcher, arguments, progress)
     result = judge_result(verdict, result)
     planner = layouts.plan_arguments(arguments) if verdict.clean else None

@@ -24,6 +24,10 @@ class Parameters(Sourceless):  # type: ignore[misc]
     """`exact` is whether a wrapper can have this very signature, and pass every argument on.
 
     It cannot over another decorator, which may care how it is called, or what was left out.
+
+    `written` are those of the signature. `slots` has also the names in `passed_on`, which a
+    contract uses for values that arrive through `*args` or `**kwargs`. `aliases` has, for a name
+    that an inherited contract reads, the parameter that the override has in its place.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -31,8 +35,12 @@ class Parameters(Sourceless):  # type: ignore[misc]
             self.signature = inspect.signature(function)
         except (TypeError, ValueError) as error:
             raise SpecError(f"{function!r} has no signature. Wrap it in a function.") from error
-        found = self.signature.parameters
+        self.function, found = function, self.signature.parameters
         self.slots = {name: Slot(name, int(p.kind), i) for i, (name, p) in enumerate(found.items())}
+        self.written = tuple(self.slots.values())
+        self.rest = next((s.name for s in self.written if s.kind == MANY_KEYWORDS), None)
+        self.passed_on: tuple[str, ...] = ()
+        self.aliases: dict[str, str] = {}
         self.defaults = {name: p.default for name, p in found.items()}
         self.keywords = tuple(
             s.name for s in self.slots.values() if s.kind in (EITHER, ONLY_KEYWORD)
@@ -42,6 +50,12 @@ class Parameters(Sourceless):  # type: ignore[misc]
             and not {"__wrapped__", "__signature__"} & function.__dict__.keys()
             and not any(name.startswith("_tc") for name in found)
         )
+
+    def add_keyword(self, name: str, position: int | None = None, default: Any = None) -> None:
+        """Take `name` for a parameter of `**kwargs`. With a `position`, also of `*args`."""
+        kind, position = (ONLY_KEYWORD, len(self.slots)) if position is None else (EITHER, position)
+        self.slots[name], self.defaults[name] = Slot(name, kind, position), default
+        self.keywords, self.passed_on = (*self.keywords, name), (*self.passed_on, name)
 
     def pick(
         self, slot: tuple[str, int, int], args: tuple[Any, ...], kwargs: dict[str, Any]

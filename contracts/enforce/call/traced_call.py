@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from tensor_contracts.backends import containers, registry
 from tensor_contracts.enforce import frames
-from tensor_contracts.enforce.call import eager_call
+from tensor_contracts.enforce.call import eager_call, traced_predicates
 from tensor_contracts.enforce.call.declared_function import DeclaredFunction
 from tensor_contracts.enforce.call.parameters import MISSING
 from tensor_contracts.enforce.call.verdict import Verdict
@@ -23,6 +23,7 @@ from tensor_contracts.enforce.match import container_access, reads
 from tensor_contracts.enforce.settings import settings
 from tensor_contracts.enforce.value_checker import checker_for
 from tensor_contracts.spec.conditions import ABSENCE, TRUTH
+from tensor_contracts.spec.predicates import predicates_in
 from tensor_contracts.spec.sizes import Read
 from tensor_contracts.spec.structures import Written
 
@@ -43,7 +44,7 @@ def enter(contract: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if not _tracer.AVAILABLE:
         _warn_unavailable()
         return _Untouched(contract.declared.body, args, kwargs)
-    slots, forms, paths, returns = _tracer.at_trace_time(_plan, contract)
+    slots, forms, paths, returns, has_predicates = _tracer.at_trace_time(_plan, contract)
     if _is_off():
         return _Untouched(contract.declared.body, args, kwargs)
     arguments = {slot[0]: contract.declared.parameters.pick(slot, args, kwargs) for slot in slots}
@@ -51,13 +52,12 @@ def enter(contract: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return _Untouched(contract.declared.body, args, kwargs)
     copies = [_copy(arguments[name], (form,)) for name, form in forms]
     found = [_read(arguments[root], use, steps) for use, root, steps in paths]
-    return _Traced(
-        contract.declared.body,
-        args,
-        kwargs,
-        _tracer.at_trace_time(_judge, contract, copies, found),
-        returns,
-    )
+    verdict = _tracer.at_trace_time(_judge, contract, copies, found)
+    call = _Traced(contract.declared.body, args, kwargs, verdict, returns)
+    if has_predicates:
+        call.functions, call.arguments = contract.declared.predicates, arguments
+        traced_predicates.answer(verdict, call.functions, arguments, False)
+    return call
 
 
 def check(
@@ -73,7 +73,10 @@ def check(
     found = [_read(sizes[root], use, steps) for use, root, steps in paths]
     given = [(key, None if key in flags else size) for key, size in sizes.items()]
     copy = _copy(value, (form,))
-    bound = _tracer.at_trace_time(_judge_check, form, copy, name, given, shared, found)
+    verdict, bound = _tracer.at_trace_time(_judge_check, form, copy, name, given, shared, found)
+    if verdict is not None:
+        functions = [one.function for one in predicates_in(form)]
+        traced_predicates.answer(verdict, functions, {name: value}, True)
     return {
         key: tuple([_tracer.compute_size(one) for one in made])
         if many
@@ -94,14 +97,21 @@ class _Traced(_Untouched):
     ) -> None:
         self.body, self.args, self.kwargs = body, args, kwargs
         self.verdict, self.returns = verdict, returns
+        self.functions: tuple[Any, ...] = ()  # of the predicates
+        self.arguments: dict[str, Any] = {}
 
     def leave(self, result: Any) -> Any:
-        _tracer.at_trace_time(_judge_result, self.verdict, _copy(result, (self.returns,)), False)
-        return result
+        return self._judged(result, False)
 
     def item(self, item: Any) -> Any:
-        _tracer.at_trace_time(_judge_result, self.verdict, _copy(item, (self.returns,)), True)
-        return item
+        return self._judged(item, True)
+
+    def _judged(self, result: Any, is_item: bool) -> Any:
+        _tracer.at_trace_time(_judge_result, self.verdict, _copy(result, (self.returns,)), is_item)
+        if len(self.functions):
+            values = {**self.arguments, "return": result}
+            traced_predicates.answer(self.verdict, self.functions, values, True)
+        return result
 
 
 def _is_off() -> bool:
@@ -168,6 +178,8 @@ def _flat(forms: tuple[Written, ...]) -> tuple[Written, ...]:
             flat += () if form == "..." else (form,)
         elif form[0] in ("tree", "leaves"):
             flat += (form, *_flat(form[1:2]))
+        elif form[0] == "require":
+            flat += (("instance",),)  # a predicate is not called on None, so that much is asked
         else:
             flat += _flat(form[1:]) if form[0] in ("either", "both", "own") else (form,)
     return flat
@@ -236,7 +248,10 @@ def _plan(contract: Traceable) -> tuple[Any, ...]:
     contract.freeze()
     declaration = contract.declared.declaration
     forms = list(declaration.forms.items())
-    return contract.declared.needed, forms, declaration.reads, declaration.returns_form
+    aliases = contract.declared.parameters.aliases
+    paths = [(use, aliases.get(root, root), steps) for use, root, steps in declaration.reads]
+    needed, has_predicates = contract.declared.needed, bool(declaration.predicates)
+    return needed, forms, paths, declaration.returns_form, has_predicates
 
 
 def _as_reads(declaration: Declaration, found: tuple[Any, ...]) -> dict[Read, Any]:
@@ -248,7 +263,8 @@ def _judge(contract: Traceable, copies: tuple[Any, ...], found: tuple[Any, ...])
     declaration = contract.declared.declaration
     verdict = Verdict(declaration, _as_reads(declaration, found), True)
     named = zip(declaration.nodes.items(), copies, strict=True)
-    verdict.judge([(name, node, _restore(copy)) for (name, node), copy in named], last=False)
+    values = [(name, node, _restore(copy)) for (name, node), copy in named]
+    verdict.judge(values, last=False, calls=declaration.before_the_body)
     return verdict
 
 
@@ -272,10 +288,11 @@ def _judge_check(
     sizes = dict(given)
     checker = checker_for(form, tuple(sizes), shared)
     read = _as_reads(checker.declaration, found)
+    verdict = Verdict(checker.declaration, read, True, lambda: "tc.check, in compiled code")
     _, bound = checker.judge(
-        _restore(copy), sizes, name, lambda: "tc.check, in compiled code", learn=False, found=read
+        _restore(copy), sizes, name, verdict.title, learn=False, verdict=verdict
     )
-    return [
+    return verdict if verdict.unanswered else None, [
         (key, True, list(map(_tracer.recipe_of_size, size)))
         if isinstance(size, tuple)
         else (key, False, _tracer.recipe_of_size(size))

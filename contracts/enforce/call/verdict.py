@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tensor_contracts.backends import deferral
+from tensor_contracts.backends import deferral, tracing
 from tensor_contracts.backends.protocols.tensors import Unchecked
 from tensor_contracts.backends.unknown import Deferred, GraphBackend, Unknown
 from tensor_contracts.backends.value_tests import ValueTest
 from tensor_contracts.enforce.clauses.clause import ValueClause
+from tensor_contracts.enforce.clauses.truth import Truth
 from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.errors import (
     Violation,
@@ -19,17 +22,19 @@ from tensor_contracts.enforce.match import container_access
 from tensor_contracts.enforce.match.match_state import Open
 from tensor_contracts.enforce.match.matcher import Matcher
 from tensor_contracts.enforce.match.places import Seen, join
+from tensor_contracts.enforce.match.predicate_matcher import Waiting, what_is_unchecked
+from tensor_contracts.enforce.predicate_calls import PredicateCall
 from tensor_contracts.enforce.report.from_text import report_from
 from tensor_contracts.enforce.report.match_report import report_of
 from tensor_contracts.enforce.report.narrow_dtypes import warn_of_narrow_dtypes
 from tensor_contracts.enforce.report.pending import PendingCheck, Snapshot, without_tensors
-from tensor_contracts.enforce.report.postponed import Postponed
+from tensor_contracts.enforce.report.postponed import Postponed, PostponedAnswer
 from tensor_contracts.enforce.report.raising import raise_or_warn
 from tensor_contracts.enforce.report.record import Report, heading_for
 from tensor_contracts.enforce.report.unchecked import warn_unchecked
 from tensor_contracts.enforce.report.whereabouts import layer_in_a_graph, located, running_layer
 from tensor_contracts.enforce.settings import settings
-from tensor_contracts.spec.nodes import Node, TensorSpec, show
+from tensor_contracts.spec.nodes import Node, Required, TensorSpec, show
 from tensor_contracts.spec.sizes import Read
 
 
@@ -43,8 +48,14 @@ class _Deferring(Matcher):
     def postpone(
         self, seen: Seen, clause: ValueClause, bounds: tuple[Any, ...], test: ValueTest
     ) -> bool:
-        assert seen.facts is not None and isinstance(seen.node, TensorSpec)
-        origin = Postponed(self.declaration, self.title(), seen.place, seen.node, clause)
+        assert seen.facts is not None
+        origin: Postponed | PostponedAnswer
+        if isinstance(clause, Truth):
+            row = dataclasses.replace(seen, facts=None)  # which keeps no tensor alive
+            origin = PostponedAnswer(self.declaration, self.title(), row, clause)
+        else:
+            assert isinstance(seen.node, TensorSpec)
+            origin = Postponed(self.declaration, self.title(), seen.place, seen.node, clause)
         self.suits_the_fast_path &= origin.suits_the_fast_path
         if self.taker.is_full:
             self.suits_the_fast_path = False
@@ -58,6 +69,9 @@ class Verdict:
     It raises or warns of violations, hands to a graph what only the graph can check, and collects
     what was left unchecked. It keeps the settings as they were when the call began.
     """
+
+    arguments: Mapping[str, Any] = {}  # those that the contract's predicates take, by name
+    unanswered: Sequence[Waiting] = ()  # the predicates that Dynamo is to trace
 
     def __init__(
         self,
@@ -75,8 +89,9 @@ class Verdict:
         taker = deferral.taker() if deferral.takers and declaration.can_be_deferred else None
         make_matcher = Matcher if taker is None else _Deferring
         self.matcher = make_matcher(declaration, reads, values and values_due, values)
+        self.matcher.title = self.title
         if taker is not None and isinstance(self.matcher, _Deferring):
-            self.matcher.taker, self.matcher.title = taker, self.title
+            self.matcher.taker = taker
         self.gates: dict[GraphBackend, Any] = {}
         self.clean = True  # nothing failed, was skipped or was left to a graph
         self._notes: list[tuple[Hashable, str]] = []
@@ -87,15 +102,19 @@ class Verdict:
         values: Iterable[tuple[str, Node, Any]],
         undo: list[Callable[[], None]] | None = None,
         last: bool = True,
+        calls: Sequence[PredicateCall] = (),
     ) -> dict[str, Any]:
         """Match `values` against their specs, and raise or warn of what does not fit.
 
         In a graph a tensor may be replaced by one that depends on the checks or has a static shape.
         The arguments that hold such a tensor are given by name, to be used in place of the
-        originals.
+        originals. `calls` are the contract's predicates that are due once `values` have passed.
         """
         matcher, values = self.matcher, list(values)
         first = len(matcher.seen)
+        roots = {name: value for name, _, value in values}
+        if calls:
+            matcher.require_of_call(calls, {**self.arguments, **roots})
         matcher.run(values)
         if isinstance(matcher, _Deferring) and not matcher.suits_the_fast_path:
             self.clean = False
@@ -103,9 +122,39 @@ class Verdict:
             matcher.note_uncertain()
         if matcher.narrow and not (matcher.violations and self.mode == "raise"):
             warn_of_narrow_dtypes(matcher, self.title)
-        if not (matcher.violations or matcher.open or matcher.skipped or self.gates):
+        if not (
+            matcher.violations or matcher.open or matcher.skipped or self.gates or matcher.waiting
+        ):
             return {}
         self.clean = False
+        shapes, rows = self._act(), matcher.seen[first:]
+        if matcher.waiting and tracing.outbox.checks is not None:
+            self.unanswered, matcher.waiting = matcher.waiting, []
+        elif matcher.waiting:
+            self._call_behind_the_gates(self._stand_ins(rows, shapes, roots, None))
+        stand_ins = self._stand_ins(rows, shapes, roots, undo)
+        if not last and self.declaration.after_the_body:
+            self.arguments = {**self.arguments, **stand_ins}
+        return stand_ins
+
+    def judge_answers(self, answers: Sequence[Any]) -> None:
+        """Act on what traced code got from the `unanswered` predicates."""
+        unanswered, self.unanswered = self.unanswered, ()
+        for one, answer in zip(unanswered, answers, strict=True):
+            self.matcher.judge_answer(one, answer)
+        self._act()
+
+    def _call_behind_the_gates(self, stand_ins: dict[str, Any]) -> None:
+        """Put the predicates into a graph, where they run once its other checks have passed."""
+        with contextlib.ExitStack() as stack:
+            for backend, gate in self.gates.items():
+                stack.enter_context(backend.behind(gate) or contextlib.nullcontext())
+            self.matcher.call_predicates(stand_ins)
+            self._act()
+
+    def _act(self) -> dict[Seen, dict[int | str, int]]:
+        """Deal with what the matcher has found. Gives the static sizes that are then assured."""
+        matcher = self.matcher
         if matcher.violations and self.mode != "off":
             self._fail()
         for what, seen, why in matcher.skipped:
@@ -113,12 +162,10 @@ class Verdict:
         broken = {one.seen for one in matcher.violations}
         conditions = [one for one in matcher.open if one.seen not in broken]
         matcher.violations, matcher.open, matcher.skipped = [], [], []
-        shapes = self._defer(conditions)
-        roots = {name: value for name, _, value in values}
-        return self._stand_ins(matcher.seen[first:], shapes, roots, undo)
+        return self._defer(conditions)
 
     def _fail(self) -> None:
-        title = self.title()
+        title, self.matcher.has_failed = self.title(), True
         where = title if self.index is None else None  # all samples of a dataset are one place
         places = ((where, v.seen.place.root, v.seen.node, v.kind) for v in self.matcher.violations)
         raise_or_warn(self.mode, lambda: self._report(title), places, self.declaration.warned)
@@ -153,7 +200,7 @@ class Verdict:
             check = Deferred(one.condition, message, fatal, call_back, prepare, bounds)
             checks.setdefault(one.condition.backend, []).append((check, one))
         for backend, sources in checks.items():
-            what = {id(c): (f"the {one.kind} clause of", one.seen) for c, one in sources}
+            what = {id(c): (_what_is_checked(one), one.seen) for c, one in sources}
             unchecked = functools.partial(self._left_out, what)
             try:
                 gate = backend.defer([check for check, _ in sources], unchecked)
@@ -220,6 +267,11 @@ class Verdict:
         notes, self._notes, self._announced = self._notes, [], True
         if notes:
             warn_unchecked(self.declaration, self.title(), notes)
+
+
+def _what_is_checked(one: Open) -> str:
+    is_an_answer = isinstance(one.seen.node, Required) and one.seen.facts is not None
+    return what_is_unchecked(one.seen) if is_an_answer else f"the {one.kind} clause of"
 
 
 def _fail_in_graph(declaration: Declaration, violation: Violation, mode: str, text: str) -> None:

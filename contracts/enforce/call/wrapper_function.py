@@ -25,7 +25,7 @@ class WrapperFunction:
         self._declared = declared
         parameters, original = declared.parameters, declared.function
         self.shape = wrapper_source.Shape(
-            tuple(parameters.slots.values()) if parameters.exact else wrapper_source.PASS_THROUGH,
+            parameters.written if parameters.exact else wrapper_source.PASS_THROUGH,
             declared.form,
             is_init=getattr(original, "__name__", None) == "__init__",
         )

@@ -14,6 +14,7 @@ from typing import Any
 from tensor_contracts.backends.call_context import building_graph
 from tensor_contracts.backends.registry import backend_of
 from tensor_contracts.enforce.call.declared_function import DeclaredFunction
+from tensor_contracts.enforce.call.parameters import Slot
 from tensor_contracts.enforce.call.wrapper_source import Shape
 from tensor_contracts.enforce.fast import printer
 from tensor_contracts.enforce.fast.constants import Constants
@@ -21,12 +22,14 @@ from tensor_contracts.enforce.fast.plan import (
     RESULT,
     Call,
     Constant,
+    Dict,
     Expression,
     Layout,
     Not,
     Plan,
     Variable,
     either,
+    method_call,
 )
 from tensor_contracts.enforce.fast.planner import Planner
 
@@ -97,24 +100,40 @@ class LayoutCache:
     def _plan_arguments(self, arguments: dict[str, Any]) -> Planner:
         declaration, parameters = self._declared.declaration, self._declared.parameters
         planner = Planner(declaration, self._constants)
-        names: dict[str, Expression] = {}
+        names = planner.arguments
         for slot in self._declared.needed:
-            if parameters.exact:
-                names[slot.name] = Variable(slot.name)
-            else:  # the wrapper takes *args and **kwargs
-                pick = self._constants.add(parameters.pick, "pick")
-                given = (self._constants.add(slot, slot), Variable("args"), Variable("kwargs"))
-                names[slot.name] = planner.builder.assign(Call(pick, given))
+            names[slot.name] = planner.builder.assign(self._argument(slot))
+        names |= {alias: names[name] for alias, name in parameters.aliases.items()}
         for read in declaration.reads:
             planner.add_read(read, names[read.root], arguments[read.root])
         planner.add_values(
             (name, node, names[name], arguments[name]) for name, node in declaration.nodes.items()
         )
+        planner.add_predicates(declaration.before_the_body)
         return planner
+
+    def _argument(self, slot: Slot) -> Expression:
+        """Where the wrapper has the value of a parameter."""
+        parameters, constants = self._declared.parameters, self._constants
+        given: tuple[Expression, ...] = (Variable("args"), Variable("kwargs"))
+        if parameters.exact:  # or else the wrapper takes *args and **kwargs
+            rest = Dict() if parameters.rest is None else Variable(parameters.rest)
+            if slot.name in parameters.passed_on:
+                return method_call(
+                    rest,
+                    "get",
+                    constants.literal(slot.name),
+                    constants.add(parameters.defaults[slot.name]),
+                )
+            if not (slot.name == parameters.rest and parameters.passed_on):
+                return Variable(slot.name)
+            given = ((), rest)
+        return Call(constants.add(parameters.pick, "pick"), (constants.add(slot, slot), *given))
 
     def _add_layout(self, planner: Planner, result: Any) -> bool:
         result_planner = planner.for_result()
         result_planner.add_values([("return", self._declared.declaration.returns, RESULT, result)])
+        result_planner.add_predicates(self._declared.declaration.after_the_body)
         layout, result_plan = Layout(planner.plan(), planner.progress()), result_planner.plan()
         if layout not in self._results and len(self._results) >= MAX_LAYOUTS:
             return False
@@ -137,7 +156,8 @@ class LayoutCache:
         values = {name: arguments[name] for name in self._declared.declaration.nodes}
         present = [value for value in values.values() if value is not None]
         are_eager = all(backend_of(value).fast_access(value) for value in present)
-        if not (present and are_eager and self._declared.parameters.exact):
+        parameters = self._declared.parameters
+        if not (present and are_eager and parameters.exact) or parameters.passed_on:
             compiling = Call(Constant("compiling"))
             return (Not(either(compiling, constants.call(building_graph))),)
         # One tensor of a framework that no graph takes is enough to test.

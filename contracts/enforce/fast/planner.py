@@ -12,10 +12,12 @@ from typing import Any
 
 from tensor_contracts.backends.registry import backend_of, describe
 from tensor_contracts.enforce.declaration import Declaration
+from tensor_contracts.enforce.fast import predicate_guards
 from tensor_contracts.enforce.fast.alternative_guards import Exclusion, type_decides
 from tensor_contracts.enforce.fast.constants import Constants
 from tensor_contracts.enforce.fast.handover import Progress
 from tensor_contracts.enforce.fast.plan import (
+    RESULT,
     Call,
     Constant,
     Dict,
@@ -38,6 +40,7 @@ from tensor_contracts.enforce.match import branches, container_access, nests
 from tensor_contracts.enforce.match.matcher import FITS, closeness, length_of
 from tensor_contracts.enforce.match.places import Place
 from tensor_contracts.enforce.match.reads import as_read, follow
+from tensor_contracts.enforce.predicate_calls import PredicateCall
 from tensor_contracts.spec import nodes
 from tensor_contracts.spec.conditions import ABSENCE, FLAG_USES
 from tensor_contracts.spec.nodes import Axis, Node, TensorSpec
@@ -52,6 +55,8 @@ class Planner:
 
     def __init__(self, declaration: Declaration, constants: Constants) -> None:
         self._sample, self._constants = declaration.sample, constants
+        self._declaration = declaration
+        self.arguments: dict[str, Expression] = {}  # where those of a call are, by name
         self.builder = PlanBuilder(constants)
         self.sizes = SizePlanner(self.builder, declaration.requirements)
         self._tensors = TensorPlanner(declaration, self.builder, self.sizes)
@@ -116,6 +121,13 @@ class Planner:
             self._walk(node, value, example, Place(name))
         self.sizes.finish()
 
+    def add_predicates(self, calls: Iterable[PredicateCall]) -> None:
+        """Plan predicates of the contract. They come after all values."""
+        sources = {**self.arguments, "return": RESULT}
+        for call in calls:
+            values = tuple(sources[take.source] for take in call.takes)
+            predicate_guards.add_call(self.builder, self._declaration, call, values)
+
     def plan(self) -> Plan:
         return self.builder.plan()
 
@@ -163,6 +175,11 @@ class Planner:
         elif isinstance(node, nodes.Both):
             for part in node.parts:
                 self._walk(part, name, example, place)
+        elif isinstance(node, nodes.Required):
+            if example is not None:
+                predicate_guards.add_required(
+                    self.builder, self.sizes, self._declaration, node, name, place
+                )
         elif isinstance(node, nodes.Items):
             for i, item in enumerate(self.builder.unpack(name, len(node.items))):
                 self._walk(node.items[i], item, example[i], place.at("item", i))

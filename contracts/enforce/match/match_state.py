@@ -13,7 +13,7 @@ from tensor_contracts.enforce.match.bindings import Bindings, Claim
 from tensor_contracts.enforce.match.branches import remark_on
 from tensor_contracts.enforce.match.places import MatchViolation, Seen, join, show_value
 from tensor_contracts.spec.nodes import TensorSpec, show
-from tensor_contracts.spec.sizes import Operation, Read
+from tensor_contracts.spec.sizes import Read
 from tensor_contracts.spec.value_clauses import Clause
 
 MAX_VIOLATIONS = 1000
@@ -74,13 +74,22 @@ class MatchState:
         self.open: list[Open] = []
         self.skipped: list[Skipped] = []
         self.narrow: list[tuple[Seen, str, str]] = []  # a clause, and what the dtype cannot hold
+        self.waiting: list[Any] = []  # the predicates that are yet to be called
         self.clauses: list[tuple[Seen, Clause]] = []  # these two wait for their sizes
-        self.requirements: list[tuple[str, Operation]] = []
+        self.requirements: list[tuple[Any, ...]] = []  # the arguments of `_require`
         self.uncut: list[Uncut] = []
         self.rows: list[Claim] = []  # each `?n` on a ragged axis, or on any outside an Each
 
     def _records(self) -> tuple[list[Any], ...]:
-        return self.seen, self.violations, self.open, self.skipped, self.rows, self.narrow
+        return (
+            self.seen,
+            self.violations,
+            self.open,
+            self.skipped,
+            self.rows,
+            self.narrow,
+            self.waiting,
+        )
 
     def mark(self) -> Mark:
         lengths = tuple(map(len, self._records()))

@@ -22,8 +22,8 @@ from tensor_contracts.enforce.match import (
 from tensor_contracts.enforce.match.bindings import Binding, Claim
 from tensor_contracts.enforce.match.match_state import MAX_VIOLATIONS, Mark, Open, Skipped
 from tensor_contracts.enforce.match.places import Place, Seen, show_value
+from tensor_contracts.enforce.match.predicate_matcher import PredicateMatcher
 from tensor_contracts.enforce.match.reads import Undecided, Unreadable
-from tensor_contracts.enforce.match.tensor_matcher import TensorMatcher
 from tensor_contracts.spec import nodes
 from tensor_contracts.spec.conditions import show_condition
 from tensor_contracts.spec.errors import did_you_mean
@@ -75,7 +75,7 @@ def closeness(node: Node, value: Any, sample: bool = False) -> int:
     if isinstance(node, nodes.Each):
         has_items = container_access.is_collection(value) or container_access.is_table(value)
         return FITS if has_items else 0
-    if isinstance(node, (nodes.Tree, nodes.Leaves, nodes.Unread)):
+    if isinstance(node, (nodes.Tree, nodes.Leaves, nodes.Unread, nodes.Required)):
         return FITS
     scores = [closeness(child, value, sample) for child in nodes.children(node)]
     return max(scores) if isinstance(node, nodes.Either) else min(scores)
@@ -115,7 +115,7 @@ def _tensor_closeness(spec: TensorSpec, facts: Facts, sample: bool) -> int:
     return 1 + bool(right_dtype and spec.framework in (None, facts.framework)) + right_rank
 
 
-class Matcher(TensorMatcher):
+class Matcher(PredicateMatcher):
     """Matches the values of one call. `run` is called with the arguments, then with the result."""
 
     _trials = 0
@@ -132,6 +132,8 @@ class Matcher(TensorMatcher):
             rows.compare_rows(self, bound, named_rows)
             if len(self.violations) == 0:
                 self.settle()
+        if self.waiting:
+            self.settle_predicates()
 
     def _finish(self) -> None:
         choices, self._choices = self._choices, []
@@ -155,6 +157,8 @@ class Matcher(TensorMatcher):
             for part in node.parts:
                 if len(self.violations) == before:
                     self._walk(part, value, place)
+        elif isinstance(node, nodes.Required):
+            self.require_of_value(node, value, place)
         elif isinstance(node, nodes.Unread):
             seen = Seen(place, node, declared, value, None)
             self.skipped.append(Skipped("the annotation of", seen, node.why))
@@ -336,10 +340,12 @@ class Matcher(TensorMatcher):
         undecided: list[_Trial] = []
         for option in choice.options:
             self._take(choice, option)
+            if self.waiting:
+                self.settle_predicates(mark)
             closest.append((len(self.violations), option))
             if len(self.violations) == violations:
                 trial = self._trial(option, mark)
-                if trial.open or undecided:
+                if trial.open or undecided or self.waiting_since(mark):
                     undecided.append(trial)
                 elif not (rest and (trial.bound or self.uncut)) or self._trials > _MAX_TRIALS:
                     return False
@@ -364,6 +370,7 @@ class Matcher(TensorMatcher):
             *(("the shape of", one.seen) for one in self.uncut if one not in mark.waiting[3]),
         ]
         skipped = [*self.skipped[mark.lengths[3] :], *(Skipped(*one, why) for one in dropped)]
+        skipped += [one.skipped(why) for one in self.waiting_since(mark)]
         return _Trial(option, self.open[mark.lengths[2] :], bound, skipped)
 
     def _leave_to_graph(self, choice: Choice, trials: list[_Trial]) -> None:

@@ -108,6 +108,8 @@ def _is_laid_out_like(node: Node, value: Any) -> bool:
         return bool(fitting) and all(fitting)
     if isinstance(node, nodes.TensorSpec):
         return _steps(value) is None
+    if isinstance(node, nodes.Required):  # the spec beside it tells
+        return False
     options = nodes.children(node)
     if not options or isinstance(node, nodes.Leaves):
         return not isinstance(node, nodes.Instance) or isinstance(value, node.of)

@@ -250,9 +250,10 @@ class TensorMatcher(MatchState):
             evidence=comparison,
         )
 
-    def _require(self, text: str, comparison: Size) -> bool:
-        place = Place("require")
-        seen = Seen(place, ANYTHING, ANYTHING, None, None)
+    def _require(self, text: str, comparison: Size, seen: Seen | None = None) -> bool:
+        """`seen` is the value, for a requirement of its spec and not of the whole contract."""
+        seen = seen or Seen(Place("require"), ANYTHING, ANYTHING, None, None)
+        place = seen.place
         message = f"The requirement {text.strip()} does not hold"
         try:
             condition = self.bindings.value_of(comparison, place)
@@ -364,7 +365,7 @@ class TensorMatcher(MatchState):
         """What waits for a name that only the running graph could bind is never checked."""
         nowhere = Seen(Place("require"), ANYTHING, ANYTHING, None, None)
         waiting: list[tuple[str, Seen, tuple[Any, ...]]] = [
-            *((f"'{text}' in", nowhere, (one,)) for text, one in self.requirements),
+            *((f"'{text}' in", nowhere, (one,)) for text, one, *_ in self.requirements),
             *((f"'{clause}' on", seen, clause.bounds) for seen, clause in self.clauses),
             *(
                 (f"the size {claim.axis} of", claim.seen, (claim.axis.size,))

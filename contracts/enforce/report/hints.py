@@ -8,7 +8,7 @@ from tensor_contracts.enforce.match.matcher import Matcher
 from tensor_contracts.enforce.match.places import Seen
 from tensor_contracts.enforce.report import shape_hints, value_hints
 from tensor_contracts.enforce.report.hint_case import MAX_ROWS_TRIED, Case
-from tensor_contracts.spec.nodes import TensorSpec
+from tensor_contracts.spec.nodes import Required, TensorSpec
 
 _MAX_VIOLATIONS_TRIED = 4
 # For each kind of violation. The first rule that finds its evidence gives the hint.
@@ -60,6 +60,7 @@ def _swapped_arguments(matcher: Matcher) -> str | None:
         seen
         for seen in matcher.seen
         if seen.facts and not seen.place.position and seen.place.owner is None
+        if not isinstance(seen.node, Required)
     ]
     suspects = [seen for seen in rows if seen in at_fault and not seen.place.trail]
     for a, b in combinations(suspects, 2):

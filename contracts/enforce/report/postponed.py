@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensor_contracts.backends.digest import Digest
@@ -9,6 +10,7 @@ from tensor_contracts.backends.protocols.tensors import Facts
 from tensor_contracts.backends.value_tests import ValueTest
 from tensor_contracts.enforce.clauses.bad_values import find_bad_values, from_digest
 from tensor_contracts.enforce.clauses.clause import ValueClause
+from tensor_contracts.enforce.clauses.truth import Truth
 from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.match.matcher import Matcher
 from tensor_contracts.enforce.match.places import Place, Seen, join
@@ -20,6 +22,41 @@ from tensor_contracts.enforce.report.record import Report
 from tensor_contracts.enforce.report.whereabouts import Whereabouts, placed
 from tensor_contracts.enforce.settings import settings
 from tensor_contracts.spec.nodes import TensorSpec
+
+
+class PostponedAnswer(NamedTuple):
+    """A `deferral.Origin` for the answer of a predicate, whose row is `seen`."""
+
+    declaration: Declaration
+    title: str
+    seen: Seen
+    clause: Truth
+
+    suits_the_fast_path = False
+
+    def fail(
+        self,
+        facts: Facts,
+        test: ValueTest,
+        bounds: tuple[Any, ...],
+        digest: Digest | None,
+        layer: str | None,
+        step: int,
+    ) -> None:
+        def report() -> Report:
+            matcher, seen = (
+                Matcher(self.declaration, {}, False, False),
+                replace(self.seen, facts=facts),
+            )
+            found = None if facts.value is None else find_bad_values(facts, test)
+            matcher.seen.append(seen)
+            matcher.add_false_answer(
+                seen, self.clause, self.clause.explain(found) if found else "False"
+            )
+            return placed(report_of(matcher, self.title), Whereabouts(layer, step))
+
+        place = self.title, self.seen.place.root, self.seen.node, "require"
+        raise_or_warn(settings.mode, report, [place], self.declaration.warned)
 
 
 class Postponed(NamedTuple):

@@ -100,7 +100,7 @@ def restore_held(cls: type, name: str, contracts: tuple[ContractArguments, ...])
 def _hold(cls: type, name: str, contracts: tuple[ContractArguments, ...]) -> Held:
     """Prepare `cls` for instances with these contracts."""
     with _patching:
-        original = _original(cls, name)
+        original = original_method(cls, name)
         method = _contracted(original, contracts)
         if not _dispatches(cls, name):
             setattr(cls, name, _dispatcher(cls, name, original, name not in vars(cls)))
@@ -112,10 +112,12 @@ def _hold(cls: type, name: str, contracts: tuple[ContractArguments, ...]) -> Hel
 def change_method(cls: type, name: str, change: Callable[[Any], Any]) -> None:
     """Give `cls` what `change` makes of its method. Its instances keep their own contracts."""
     with _patching:
-        method = change(_original(cls, name))
+        method = change(original_method(cls, name))
         if _dispatches(cls, name):
             method = _dispatcher(cls, name, method, False)
         setattr(cls, name, method)
+        if isinstance(method, functools.cached_property):
+            method.__set_name__(cls, name)
 
 
 def _is_dispatcher(method: Any) -> bool:
@@ -129,7 +131,7 @@ def _dispatches(cls: type, name: str) -> bool:
     return _is_dispatcher(method) and getattr(method, _MARK)[2] is cls
 
 
-def _original(cls: type, name: str) -> Any:
+def original_method(cls: type, name: str) -> Any:
     """The method of `cls`, as it would be if no instance had a contract."""
     method = inspect.getattr_static(cls, name)
     return getattr(method, _MARK)[1] if _is_dispatcher(method) else method
@@ -152,7 +154,7 @@ def bound_method(instance: Any, name: str) -> Any:
     """The method `name` of `instance`, under the contracts that `attach` gave to it."""
     held = held_by(instance)
     if held is not None and held.name == name:
-        return _bound(held.around(_original(type(instance), name)), instance)
+        return _bound(held.around(original_method(type(instance), name)), instance)
     return getattr(instance, name)
 
 

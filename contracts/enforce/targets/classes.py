@@ -11,9 +11,11 @@ from typing import Any
 
 from tensor_contracts.backends import module_attributes, tracing, unflattening
 from tensor_contracts.enforce import frames
+from tensor_contracts.enforce.call.parameters import Parameters
+from tensor_contracts.enforce.call.predicate_binding import open_parameters
 from tensor_contracts.enforce.contract_arguments import ContractArguments
 from tensor_contracts.enforce.errors import ContractError
-from tensor_contracts.enforce.targets import class_dispatch, init_arguments
+from tensor_contracts.enforce.targets import class_dispatch, inheritance, init_arguments
 from tensor_contracts.enforce.targets.functions import heir_of, on_function
 from tensor_contracts.enforce.targets.instances import entry_method
 from tensor_contracts.enforce.wrapper import ATTRIBUTE, contract_of, wrap
@@ -24,31 +26,28 @@ from tensor_contracts.spec.errors import SpecError
 _CHECK = "__tensor_fields__"
 
 
-def on_class(cls: type, contract_arguments: ContractArguments, replace: bool = False) -> type:
+def on_class(
+    cls: type, contract_arguments: ContractArguments, replace: bool = False, inherit: bool = False
+) -> type:
     """Change `cls` in place."""
     name = entry_method(cls)
-    owner = None if name is None else heir_of(cls, getattr(cls, name))
-    on_method = functools.partial(
-        on_function,
-        contract_arguments=contract_arguments,
-        is_method=True,
-        replace=replace,
-        owner=owner,
-    )
     if not dataclasses.is_dataclass(cls):
         if name is None:
             advice = " Put the contract above @dataclass." if inspect.get_annotations(cls) else ""
             raise SpecError(
                 f"{cls.__name__} is no dataclass, and has no forward, call or __call__.{advice}"
             )
-        class_dispatch.change_method(cls, name, on_method)
+        _on_method(cls, name, contract_arguments, replace, inherit)
         return cls
     # A dataclass that is also a module, as in Equinox and Flax: the specs say which is meant.
     fields = fields_as_function(cls)
+    is_for_method = name and _is_for_method(getattr(cls, name), fields, contract_arguments)
+    if inherit and not is_for_method:
+        raise inheritance.not_a_method(f"a field of {cls.__name__}")
     if not checks_fields(cls):
         init_arguments.check(cls, contract_arguments.types or hook_checks_types(fields))
-    if name is not None and _is_for_method(getattr(cls, name), fields, contract_arguments):
-        class_dispatch.change_method(cls, name, on_method)
+    if name is not None and is_for_method:
+        _on_method(cls, name, contract_arguments, replace, inherit)
         contract_arguments = ContractArguments(types=contract_arguments.types)
         if not has_checks(fields):
             return cls
@@ -58,13 +57,30 @@ def on_class(cls: type, contract_arguments: ContractArguments, replace: bool = F
     return cls
 
 
+def _on_method(
+    cls: type, name: str, contract_arguments: ContractArguments, replace: bool, inherit: bool
+) -> None:
+    owner = heir_of(cls, getattr(cls, name))
+    class_dispatch.change_method(
+        cls, name, lambda method: on_function(method, contract_arguments, True, replace, owner)
+    )
+    if replace:
+        inheritance.revoke(cls, name)
+    if inherit:
+        inheritance.from_class(cls, name, contract_arguments)
+
+
 def _is_for_method(method: Any, fields: Any, contract_arguments: ContractArguments) -> bool:
-    if contract_arguments.named:
-        return all(
-            name in inspect.signature(method).parameters for name, _ in contract_arguments.named
-        )
-    if contract_arguments.positional or contract_arguments.returns != "...":
+    names = [name for name, _ in contract_arguments.named]
+    if not names and (contract_arguments.positional or contract_arguments.returns != "..."):
         return True
+    taken = (one for each in contract_arguments.predicates for one in open_parameters(each))
+    names = names or [one.name for one in taken if one.default is one.empty]
+    if names:
+        own = Parameters(method)
+        others = {name for name in names if name not in (*own.slots, "returns")}
+        are_fields = bool(others & inspect.signature(fields).parameters.keys())
+        return not others or (own.rest is not None and not are_fields)
     return has_checks(method) and not (contract_arguments.require and has_checks(fields))
 
 

@@ -83,7 +83,7 @@ def _set_method(
     method = _contracted(function, contracts, unwrapped, heir_of(type(instance), function))
     contract = contract_of(method)
     assert contract is not None
-    kinds = [slot.kind for slot in contract.parameters.slots.values()]
+    kinds = [slot.kind for slot in contract.parameters.written]
     if (
         kinds[-2:] == [MANY_POSITIONS, MANY_KEYWORDS]
         and len(contract_arguments.positional) > 1 >= len(kinds) - 2

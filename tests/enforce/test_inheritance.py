@@ -1,0 +1,351 @@
+"""`inherit=True`: a contract also holds for the overrides of its method."""
+
+import abc
+import copy
+import dataclasses
+import functools
+import inspect
+import pickle
+from typing import Annotated
+
+import cloudpickle
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tensor_contracts as tc
+from tests.expect import violation
+
+ROWS, FLAT = np.ones((2, 4), "float32"), np.ones(4, "float32")
+
+
+class Encoder(nn.Module, abc.ABC):
+    @abc.abstractmethod
+    @tc.contract(x="float[b 4]", mask="bool[b]", returns="x.dtype[b]", inherit=True)
+    def forward(self, x, mask=None): ...
+
+
+class Summing(Encoder):
+    def forward(self, x, mask=None):
+        return x[:, 0]
+
+
+class Renaming(Encoder):
+    def forward(self, rows, keep=None, axis=0):
+        return rows[:, axis]
+
+
+class PassingOn(Summing):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)[:1]
+
+
+@pytest.mark.parametrize(("cls", "name"), [(Summing, "x"), (Renaming, "rows")])
+def test_an_override_is_held_to_the_contract(run, tensor, cls, name):
+    method = cls().forward
+    run(lambda x: method(x), tensor(2, 4))
+    with violation(name, "shape", f"{cls.__name__}.forward"):
+        run(lambda x: method(x), tensor(2, 3))
+
+
+def test_an_override_that_takes_only_stars_has_its_result_held_to_the_arguments():
+    for _ in range(2):
+        PassingOn()(ROWS[:1]), PassingOn()(x=ROWS[:1])
+        for call in (lambda: PassingOn()(ROWS), lambda: PassingOn()(x=ROWS)):
+            with violation("return", "shape", "PassingOn.forward"):
+                call()
+
+
+def test_the_classes_stay_what_they_were():
+    with pytest.raises(TypeError, match="abstract"):
+        Encoder()
+    assert list(inspect.signature(Renaming().forward).parameters) == ["rows", "keep", "axis"]
+    assert inspect.isfunction(vars(Encoder)["forward"])
+    with violation("keep", "shape"):
+        Renaming()(ROWS, keep=np.ones(3, bool))
+
+
+def test_without_inherit_an_override_is_free():
+    class Base:
+        @tc.contract(x="[b 4]")
+        def forward(self, x): ...
+
+    class Child(Base):
+        def forward(self, x): ...
+
+    Child().forward(FLAT)
+
+
+def test_on_a_class_it_holds_for_subclasses_before_and_after_and_for_mixins():
+    class Base:
+        def __call__(self, x): ...
+
+    class Before(Base):
+        def __call__(self, x): ...
+
+    class Grandchild(Before):
+        def __init_subclass__(cls): ...
+
+        def __call__(self, x): ...
+
+    class Mixin:
+        def __call__(self, x): ...
+
+    tc.contract("[b 4]", inherit=True)(Base)
+
+    class Mixed(Mixin, Base): ...
+
+    class After(Grandchild):
+        def __call__(self, x): ...
+
+    for cls in (Base, Before, Grandchild, Mixed, After):
+        cls()(ROWS)
+        with violation("x", "rank"):
+            cls()(FLAT)
+    Mixin()(FLAT)
+
+
+def test_a_method_is_checked_once_however_it_is_inherited():
+    calls = []
+
+    class Base:
+        def __init_subclass__(cls, tag=None):
+            cls.tag = tag
+
+        @tc.contract(require=lambda x: not calls.append(x), inherit=True)
+        def step(self, x): ...
+
+    class Left(Base, tag="left"):
+        def step(self, x): ...
+
+    class Right(Base): ...
+
+    class Diamond(Right, Left): ...
+
+    Diamond().step(1), Right().step(2)
+    assert calls == [1, 2] and Left.tag == "left"
+
+
+def test_reads_functions_and_annotations_follow_a_renamed_parameter():
+    class Base:
+        @tc.contract(require=lambda self, n: n <= self.most, inherit=True)
+        def sample(self, n) -> "Annotated[np.ndarray, '[{n} 4]']": ...
+
+    class Child(Base):
+        most = 3
+
+        def sample(this, count=2):
+            return ROWS
+
+    for _ in range(2):
+        Child().sample()
+        with violation("return", "shape"):
+            Child().sample(count=3)
+        with violation("require", "require"):
+            Child().sample(4)
+
+
+def test_a_parameter_that_the_override_lacks_is_absent():
+    class Plain(Encoder):
+        def forward(self, x):
+            return x[:, 0]
+
+    Plain()(ROWS)
+
+
+def test_another_parameter_in_its_place_is_said_and_not_held_to_the_spec():
+    with pytest.warns(tc.UncheckedWarning, match="mask: scale is in its place"):
+
+        class Scaled(Encoder):
+            def forward(self, x, scale=2.0):
+                return x[:, 0] * scale
+
+    Scaled()(ROWS, 3.0)
+
+
+def test_constructors_share_only_the_parameters_of_one_name():
+    class Base:
+        @tc.contract(mean="[d]", inherit=True)
+        def __init__(self, mean): ...
+
+    class Child(Base):
+        def __init__(self, path, mean=None): ...
+
+    Child("weights.npy")
+    with violation("mean", "rank"):
+        Child("weights.npy", ROWS)
+
+
+def test_properties_and_static_and_class_methods_are_inherited():
+    class Base:
+        @property
+        @tc.contract(returns="[4]", inherit=True)
+        def mean(self): ...
+
+        @tc.contract(x="[4]", inherit=True)
+        @staticmethod
+        def scale(x): ...
+
+        @classmethod
+        @tc.contract("[4]", inherit=True)
+        def of(cls, x): ...
+
+    class Child(Base):
+        mean = functools.cached_property(lambda self: ROWS)
+        scale = staticmethod(lambda y: y)
+        of = classmethod(lambda cls, y: y)
+
+    Child.scale(FLAT), Child.of(FLAT)
+    for call in (lambda: Child().mean, lambda: Child.scale(ROWS), lambda: Child.of(ROWS)):
+        with violation("", "rank"):
+            call()
+    with pytest.warns(tc.UncheckedWarning, match="the override is a ndarray"):
+        type("Fixed", (Base,), {"mean": FLAT})
+
+
+def test_the_contract_of_an_override_holds_too_unless_it_replaces():
+    class Both(Encoder):
+        @tc.contract(x="[2 _]")
+        def forward(self, x):
+            return x[:, 0]
+
+    class Other(Encoder):
+        @tc.contract(x="[d]", replace=True)
+        def forward(self, x): ...
+
+    Both()(ROWS), Other()(FLAT)
+    for x in (ROWS[:1], ROWS[:, :3]):
+        with violation("x", "shape"):
+            Both()(x)
+
+
+def test_replacing_it_on_the_class_takes_it_off_the_subclasses():
+    base = tc.contract("[b 4]", inherit=True)(type("Base", (), {"__call__": lambda self, x: x}))
+    child = type("Child", (base,), {"__call__": lambda self, x: x})
+    tc.contract("[d]", inherit=True, replace=True)(base)
+    child()(FLAT)
+    with violation("x", "rank"):
+        child()(ROWS)
+
+
+def test_a_dataclass_that_is_made_anew_for_its_slots_passes_it_on():
+    @dataclasses.dataclass(slots=True)
+    class Base:
+        @tc.contract(x="[4]", inherit=True)
+        def step(self, x): ...
+
+    @dataclasses.dataclass(slots=True)
+    class Child(Base):
+        def step(self, x): ...
+
+    with violation("x", "rank"):
+        Child().step(ROWS)
+
+
+def test_instances_and_classes_that_are_copied_keep_it():
+    class Base:
+        @tc.contract(x="[b 4]", inherit=True)
+        def __call__(self, x): ...
+
+    class Child(Base):
+        def __call__(self, x): ...
+
+    by_value = cloudpickle.loads(cloudpickle.dumps(Child()))
+    later = type("Later", (type(by_value),), {"__call__": lambda self, x: x})()
+    for one in (pickle.loads(pickle.dumps(Renaming())), copy.deepcopy(Summing()), by_value, later):
+        one(ROWS)
+        with violation("", "rank"):
+            one(FLAT)
+
+
+def test_verify_makes_inputs_from_an_inherited_contract():
+    assert tc.verify(Renaming()).tried
+    with violation("return", "shape", "verify tried"):
+        tc.verify(PassingOn())
+
+
+@pytest.mark.parametrize(
+    "target",
+    [lambda x: x, nn.Identity(), functools.partial(max), dataclasses.make_dataclass("Row", "x")],
+)
+def test_what_has_no_overrides_is_refused(target):
+    with pytest.raises(tc.SpecError, match="overrides of a method"):
+        tc.contract(x="[b]", inherit=True)(target)
+
+
+def test_a_parameter_called_inherit_keeps_its_spec():
+    with violation("inherit", "rank"):
+        tc.contract(inherit="[b]")(lambda inherit: None)(ROWS)
+
+
+def test_lightning_finds_and_checks_the_step_of_a_subclass():
+    import lightning
+
+    class Task(lightning.LightningModule):
+        @tc.contract(batch="float[b 4]", returns="float[]", inherit=True)
+        def training_step(self, batch): ...
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    class Regression(Task):
+        def __init__(self, width):
+            super().__init__()
+            self.save_hyperparameters()
+            self.linear = nn.Linear(width, 1)
+
+        def training_step(self, rows, batch_idx):
+            return self.linear(rows).mean()
+
+    def fit(width):
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+        trainer = lightning.Trainer(max_steps=2, accelerator="cpu", **quiet)
+        trainer.fit(Regression(width), torch.utils.data.DataLoader(torch.ones(4, width), 2))
+
+    fit(4)
+    with violation("rows", "shape"):
+        fit(3)
+
+
+def test_a_keras_layer_is_built_and_told_of_training_as_before():
+    import keras
+
+    @tc.contract(inputs="float[b 4]", returns="float[b 4]", inherit=True)
+    class Block(keras.layers.Layer):
+        def call(self, inputs): ...
+
+    class Halving(Block):
+        def call(self, x, training=False):
+            return x[:, :2] if training else x
+
+    model = keras.Sequential([keras.Input((4,)), Halving()])
+    model.compile("sgd", "mse")
+    assert model.predict(ROWS, verbose=0).shape == (2, 4)
+    with violation("return", "shape"):
+        model(ROWS, training=True)
+
+
+@pytest.mark.parametrize("on_the_class", [False, True])
+@pytest.mark.parametrize("library", ["linen", "nnx", "equinox"])
+def test_modules_of_jax_inherit_it_under_jit(library, on_the_class):
+    import equinox
+    import jax
+    from flax import linen, nnx
+
+    contract = tc.contract(x="float[b 4]", inherit=True)
+
+    class Base({"linen": linen, "nnx": nnx, "equinox": equinox}[library].Module):
+        @(lambda method: method if on_the_class else contract(method))
+        def __call__(self, x): ...
+
+    class Child(contract(Base) if on_the_class else Base):
+        @(linen.compact if library == "linen" else lambda method: method)
+        def __call__(self, rows):
+            return linen.Dense(2)(rows) if library == "linen" else rows
+
+    module = Child()
+    call = jax.jit(lambda x: module.init(jax.random.key(0), x) if library == "linen" else module(x))
+    call(ROWS)
+    with violation("rows", "rank"):
+        call(FLAT)
