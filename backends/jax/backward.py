@@ -24,14 +24,19 @@ def _is_of(value: Any, package: str, *classes: str) -> bool:
 
 class Jax(Backward):
     def is_model(self, value: Any) -> bool:
+        if type(value) is dict:  # the variables of Flax linen
+            return isinstance(value.get("params"), Mapping)
         return _is_of(value, "flax.nnx", *_NNX_NODES) or _is_of(value, "equinox", "Module")
+
+    def hides_weights(self, value: Any) -> bool:
+        return _is_of(value, "flax.linen", "Module")
 
     def weights(self, holder: Any) -> list[tuple[str, Any]]:
         if _is_of(holder, "flax.nnx", *_NNX_NODES):
             nnx = sys.modules["flax.nnx"]
             found = jax.tree.leaves_with_path(nnx.state(holder, nnx.Param))
             named = [(f".{_dotted(path).removesuffix('.value')}", x) for path, x in found]
-        elif isinstance(holder, Mapping) and "params" in holder:  # the variables of Flax linen
+        elif isinstance(holder, Mapping) and "params" in holder:
             named = [(f"['params']{path}", x) for path, x in self.weights(holder["params"])]
         else:
             found = jax.tree.leaves_with_path(holder, _is_state)
@@ -55,7 +60,8 @@ class Jax(Backward):
     def lending(self, models: Sequence[Any], stand_ins: StandIns) -> Iterator[None]:
         """Each module gets the attributes of a copy, since code may reach it by any reference."""
         own = [
-            (vars(one), vars(self.rebuilt(one, stand_ins))) for one in filter(self.is_model, models)
+            (_contents(one), _contents(self.rebuilt(one, stand_ins)))
+            for one in filter(self.is_model, models)
         ]
         before = [(attributes, dict(attributes)) for attributes, _ in own]
         try:
@@ -76,6 +82,10 @@ class Jax(Backward):
             return swapped(nest)
         nnx = sys.modules["flax.nnx"]
         return nnx.merge(nnx.graphdef(nest), swapped(nnx.state(nest)))
+
+
+def _contents(model: Any) -> dict[str, Any]:
+    return model if type(model) is dict else vars(model)
 
 
 def _is_state(value: Any) -> bool:

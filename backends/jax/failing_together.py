@@ -33,7 +33,8 @@ def on_every_device(
     agree = bool(manual_axes) and _all_devices_reach_the_checks(effect)
     if agree:
         truth = jax.lax.pmin(truth.astype(jnp.int32), manual_axes) > 0
-    call_back: Callable[[Any], Any] = functools.partial(jax.debug.callback, fail)
+    # A check may have no digest, and XLA cannot partition a callback that has no operand.
+    call_back: Callable[..., Any] = functools.partial(jax.debug.callback, lambda x, _: fail(x))
     mesh = _mesh_of(context)
     automatic_axes = set() if mesh is None else set(mesh.axis_names) - set(manual_axes)
     if automatic_axes:  # over which JAX would run a callback on the first device alone
@@ -44,7 +45,8 @@ def on_every_device(
 
     def report() -> None:
         found = digest()
-        call_back(digests.first_failed(jax.lax.all_gather(found, manual_axes)) if agree else found)
+        found = digests.first_failed(jax.lax.all_gather(found, manual_axes)) if agree else found
+        call_back(found, truth)
 
     jax.lax.cond(truth, lambda: None, report)
 

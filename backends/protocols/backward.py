@@ -39,6 +39,10 @@ class Backward(ABC):
         It is `None` where no differentiable operation leads from that tensor to an output.
         """
 
+    def hides_weights(self, value: Any) -> bool:
+        """Whether `value` is a model whose weights are kept elsewhere."""
+        return False
+
     def lending(
         self, models: Sequence[Any], stand_ins: StandIns
     ) -> contextlib.AbstractContextManager[Any]:

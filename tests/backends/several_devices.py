@@ -74,6 +74,15 @@ def test_bad_value_on_one_shard_is_an_error_that_can_be_caught(program):
     assert (np.asarray(program(double(), GOOD)) == 2).all()
 
 
+@pytest.mark.parametrize("name", ["jit", "explicit", "shard_map"])
+def test_clauses_that_compare_elements_hold_across_shards(name):
+    function = tc.contract("float[b] sorted unique not all -1")(lambda x: 2 * x)
+    assert PROGRAMS[name](function, np.arange(8, dtype="f4")) == 7
+    with violation("x", says="not all"):
+        jax.block_until_ready(PROGRAMS[name](tc.contract("[b] not all 1")(lambda x: x), GOOD))
+        jax.effects_barrier()
+
+
 @pytest.mark.parametrize("flow", ["cond", "while_loop"])
 def test_check_that_only_some_devices_reach_does_not_wait_for_the_others(flow):
     checked = jax.jit(double())

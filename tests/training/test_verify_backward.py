@@ -226,8 +226,19 @@ def test_doubts_only_warn():
 def test_statistics_of_linen_are_no_weights():
     module = flax.linen.BatchNorm(use_running_average=False)
     apply = ROWS(lambda variables, x: module.apply(variables, x, mutable="batch_stats")[0])
-    target = functools.partial(apply, module.init(KEY, jnp.ones((2, 4))))
-    assert "every trainable weight (2)" in str(tc.verify(target, backward=True))
+    variables = module.init(KEY, jnp.ones((3, 4)))
+    target = functools.partial(apply, variables)
+    for one in (target, ROWS(lambda x: apply(variables, x))):
+        assert "every trainable weight (2)" in str(tc.verify(one, backward=True, backend="jax"))
+
+
+def test_what_cannot_be_differentiated_is_not_passed_over():
+    dense = flax.linen.Dense(4)
+    params = dense.init(KEY, jnp.ones((3, 4)))["params"]
+    with pytest.warns(tc.UncheckedWarning, match="weights: they were not found"):
+        tc.verify(ROWS(lambda x: dense.apply({"params": params}, x)), backward=True, backend="jax")
+    with pytest.warns(tc.UncheckedWarning, match="have no values"):
+        tc.verify(in_torch(lambda ops, a, b, stop: a * b).to("meta"), backward=True)
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])

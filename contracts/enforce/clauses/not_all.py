@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from tensor_contracts.backends.value_tests import Numbers, Operations
 from tensor_contracts.enforce.clauses.bad_values import BadValues, show_number
-from tensor_contracts.enforce.clauses.ranges import fitted, in_ranges
+from tensor_contracts.enforce.clauses.ranges import fitted
 from tensor_contracts.enforce.clauses.rows import OnRows, as_rows
-from tensor_contracts.enforce.clauses.within import Within
 from tensor_contracts.spec.sizes import Size, show_size
 from tensor_contracts.spec.value_clauses import ClauseParser
 
@@ -25,7 +24,7 @@ _FLAGS = {"false": 0, "true": 1}
 class NotAll(OnRows):
     """Each row has an element other than `value`, which an empty row has not.
 
-    Its first number has the ranges that `in value` would have.
+    Its first number is the value as the dtype holds it, or `None` if the dtype has no such value.
     """
 
     word = "not"
@@ -50,22 +49,26 @@ class NotAll(OnRows):
 
     def numbers(self, bounds: Sequence[Any], dtype: str, axis: int | None) -> Numbers:
         point = fitted((bounds[0], False, bounds[0], False), dtype)
-        return () if point is None else (point,), axis
+        if point is None:
+            return None, axis
+        return point[2] if point[0] is None else point[0], axis  # it may be an end of the dtype
 
     @staticmethod
     def passing(ops: Operations, x: Any, numbers: Numbers) -> Any:
         rows, axis = as_rows(ops, x, numbers)
-        return ops.any(~Within.passing(ops, rows, numbers[0]), axis)
+        if numbers[0] is None:
+            return ops.any((rows == rows) | (rows != rows), axis)
+        return ops.any(rows != ops.like(rows, numbers[0]), axis)
 
     @staticmethod
     def passes_between(least: Any, greatest: Any, numbers: Numbers) -> bool:
-        return bool(least == greatest) and not Within.passes_between(least, least, numbers[0])
+        return bool(least == greatest != numbers[0])
 
     def explain(self, found: BadValues) -> str:
         import numpy as np
 
         present = np.ma.compressed(found.array)
-        equal = present[in_ranges(present, found.test.numbers[0])]
+        equal = present[present == found.test.numbers[0]]
         only = f"nothing but {show_number(equal[0])}" if equal.size else "no element"
         if self.axis is None or found.bad.size == 1:
             return only

@@ -9,6 +9,7 @@ from tensor_contracts.enforce import frames
 from tensor_contracts.enforce.errors import ContractError, ContractWarning, Violation
 from tensor_contracts.enforce.report.record import Report, heading_for
 from tensor_contracts.enforce.report.unchecked import warn_not_checked
+from tensor_contracts.observe.walk import walk
 from tensor_contracts.training.verify.elements import Infeasible
 from tensor_contracts.training.verify.gradients import (
     ABSENT,
@@ -44,6 +45,11 @@ class BackwardCheck:
 
     def run(self, plans: Sequence[Plan], larger: Plan | None) -> list[str]:
         """What was shown, in words. A weight counts as reached if any of the `plans` reaches it."""
+        tensors = walk(self._first.result, numbers=False).tensors
+        if any(facts.backend.values_are(facts) == "absent" for _, facts in tensors):
+            why = "backward=True: its tensors have no values"
+            warn_not_checked(self._title, [f"{why}."])
+            return [f"Not checked: {why}."]
         for plan in plans:
             self._record(self._passing(plan))
         # Dropout may have skipped a layer, and a router may have had too few tokens for an expert.
@@ -59,7 +65,7 @@ class BackwardCheck:
                 "trainable weight and no input of floats."
             )
         if self._unseen:
-            warn_not_checked(self._title, [f"backward=True in {why}." for why in self._unseen])
+            warn_not_checked(self._title, [f"backward=True {why}." for why in self._unseen])
         return [*self._judge_reach(), *self._doubts()]
 
     def _attempt(self, plan: Plan, left_out: Sequence[str] = (), calm: bool = False) -> Trial:
@@ -127,9 +133,10 @@ class BackwardCheck:
                 f"({len(at_fault)} of {len(sources)} {noun}s)."
             )
             raise self._error(sentence, at_fault, "none", self._first.plan, _UNREACHED_HINT)
+        note = f"The gradients are finite, and reach every {noun} ({len(sources)})."
         if unreached:
-            return [f"The gradients are finite. None reaches {_listed(unreached)}."]
-        return [f"The gradients are finite, and reach every {noun} ({len(sources)})."]
+            note = f"The gradients are finite. None reaches {_listed(unreached)}."
+        return [note if weights else f"No trainable weight was found. {note}"]
 
     def _doubts(self) -> list[str]:
         """Notes on what may be right, and a warning for what seldom is."""

@@ -36,7 +36,7 @@ class Gradients(NamedTuple):
     """What one backward pass has shown."""
 
     states: dict[Source, int]
-    unseen: list[str]  # for each part of the result that could not be looked into, why
+    unseen: list[str]  # what could not be looked into, and why
 
 
 def inputs_to_differentiate(runner: Runner, inputs: Inputs) -> list[Seen]:
@@ -79,7 +79,7 @@ def differentiate(
                 lent.enter_context(backward.lending(its_own, stand_ins))
             tensors, unentered = walk(call(arguments), numbers=False)
             losses = [x for one in models if one.name for x in one.backward.added_losses(one.value)]
-        unseen.extend(f"return{leaf.path}: {leaf.why}" for leaf in unentered)
+        unseen.extend(f"in return{leaf.path}: {leaf.why}" for leaf in unentered)
         return [
             facts.value
             for _, facts in (*tensors, *walk(losses, numbers=False).tensors)
@@ -88,6 +88,8 @@ def differentiate(
 
     found = own.gradients(forward, list(weights.values()), [one.value for one in rows])
     sources = [*weights, *map(functools.partial(_source_of, bool(weights)), rows)]
+    if not any(one.model for one in sources) and any(map(own.hides_weights, runner.target.reached)):
+        unseen.append("for the weights: they were not found. Pass them by functools.partial")
     return Gradients(dict(zip(sources, map(_state_of, found), strict=True)), unseen)
 
 
@@ -107,8 +109,7 @@ def _models(runner: Runner, called: Any) -> list[_Model]:
     others = [one for one in (*target.reached, called) if one is not target.owner]
     models: list[_Model] = []
     for value in {id(one): one for one in (owner, *others)}.values():
-        backward = getattr(dry_run_of(value), "backward", None)
-        if backward is not None and backward.is_model(value):
+        if (backward := _backward_of_model(runner, value)) is not None:
             is_foreign = bool(models) and models[0].value is owner
             name = names.get(id(value), "" if is_foreign else type(value).__name__)
             repeats = sum(one.name.partition("#")[0] == name for one in models)
@@ -117,13 +118,18 @@ def _models(runner: Runner, called: Any) -> list[_Model]:
     return models
 
 
+def _backward_of_model(runner: Runner, value: Any) -> Backward | None:
+    """What knows the weights of `value`, if that is a model."""
+    backward = (dry_run_of(value) or runner.dry_run).backward
+    return backward if backward is not None and backward.is_model(value) else None
+
+
 def _nests(runner: Runner) -> dict[str, Any]:
     """The arguments of a partial that are named as a function's parameters are."""
     return {
         name: value
         for name, value in runner.target.fixed.items()
-        if _PARAMETERS.fullmatch(name)
-        and not ((found := getattr(dry_run_of(value), "backward", None)) and found.is_model(value))
+        if _PARAMETERS.fullmatch(name) and _backward_of_model(runner, value) is None
     }
 
 
