@@ -26,7 +26,7 @@ _LOOKS_LIKE_A_SPEC = re.compile(
 )
 _LITERAL = re.compile(r"Literal\[[^\]]*\]")
 _FRAMEWORKS = [one.name for one in registry.frameworks_with("tensor_classes")]
-_HOLD_NO_SPECS = frozenset({*sys.stdlib_module_names, *_FRAMEWORKS})
+_HOLD_NO_SPECS = frozenset({*sys.stdlib_module_names, *_FRAMEWORKS, "transformers"})
 
 
 class Unresolved(Exception):
@@ -141,7 +141,8 @@ def _guesses(module: dict[str, Any], names: list[str]) -> dict[str, Any]:
     origins, found = _origins(source), dict[str, Any]()
     for name in filter(origins.__contains__, names):
         path, attribute = origins[name]
-        if not path or path.partition(".")[0] in _HOLD_NO_SPECS:
+        package = str(module.get("__package__")) if path.startswith(".") else path
+        if not path or package.partition(".")[0] in _HOLD_NO_SPECS:
             found[name] = _INERT
             continue
         with contextlib.suppress(ImportError, KeyError):

@@ -23,6 +23,7 @@ from tensor_contracts.spec import nodes
 from tensor_contracts.spec.annotations import records
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.sizes import Read, Size, leaves
+from tensor_contracts.training.verify.arrangements import Arrangement
 from tensor_contracts.training.verify.elements import Infeasible, elements, partly_changed
 from tensor_contracts.training.verify.flags import Choice, flags_under
 from tensor_contracts.training.verify.ragged import RaggedAxes
@@ -109,6 +110,13 @@ def _tensor_spec(node: nodes.Node) -> nodes.TensorSpec | None:
     return node if isinstance(node, nodes.TensorSpec) else None
 
 
+def _parts_to_make(node: nodes.Node) -> list[nodes.Node]:
+    """The specs that a `Both` is made of, without what they require."""
+    if isinstance(node, nodes.Both):
+        return [one for part in node.parts for one in _parts_to_make(part)]
+    return [] if isinstance(node, nodes.Required) else [node]
+
+
 def _has_dtype(node: nodes.Node, name: str) -> bool:
     """Whether `node` is a tensor of that dtype and no other."""
     dtypes = node.dtypes if isinstance(node, nodes.TensorSpec) else None
@@ -134,10 +142,15 @@ class Inputs:
     """The arguments that are made for a plan.
 
     `axes` has, by the `id` of each tensor, the names that each of its axes depends on.
+    Where several `arrangements` cover a tensor, the last has its way.
     """
 
-    def __init__(self, names: Names, dry_run: DryRun, plan: Plan) -> None:
+    def __init__(
+        self, names: Names, dry_run: DryRun, plan: Plan, arrangements: tuple[Arrangement, ...] = ()
+    ) -> None:
         self.names, self.target, self.dry_run, self.plan = names, names.target, dry_run, plan
+        self.arrangements = arrangements
+        self._arranged: list[Arrangement | None] = []  # for each tensor that one has covered so far
         self.axes: dict[int, list[set[str]]] = {}
         self.has_flags = False  # whether the plan's `fill` matters
         self.unchanged: list[Place] = []  # of which the plan's `kept` could change no part
@@ -194,10 +207,11 @@ class Inputs:
         if isinstance(node, nodes.TensorSpec):
             return self._tensor([node], place, usual)
         if isinstance(node, nodes.Both):
-            specs = [_tensor_spec(part) for part in node.parts]
-            if all(specs):
+            parts = _parts_to_make(node)
+            specs = [_tensor_spec(part) for part in parts]
+            if all(specs) and len(specs) > 1:
                 return self._tensor([spec for spec in specs if spec], place, usual)
-            richest = max(node.parts, key=lambda part: len(list(nodes.descendants(part))))
+            richest = max(parts, key=lambda part: len(list(nodes.descendants(part))))
             return self._make(richest, place, usual)
         if isinstance(node, (nodes.Own, nodes.Tree, nodes.Branch)):
             return self._make(node.inner, place, usual)
@@ -298,9 +312,16 @@ class Inputs:
         ]
         self.has_flags |= not clauses and ("int" in dtype or dtype == "bool")
 
+        arranged = next((one for one in self.arrangements[::-1] if one.covers(place)), None)
+        number, seed = self._arranged.count(arranged), zlib.crc32(str(place).encode())
+        if arranged is not None:
+            self._arranged.append(arranged)
+            seed = seed if arranged.way.seed is None else arranged.way.seed
+
         def draw(other: bool) -> Any:
-            random = np.random.default_rng([zlib.crc32(str(place).encode()), other])
-            return elements(shape, dtype, clauses, random, self.plan.fill, other)
+            random = np.random.default_rng([seed, other])
+            drawn = elements(shape, dtype, clauses, random, self.plan.fill, other)
+            return drawn if arranged is None else arranged.apply(drawn, number)
 
         array = draw(False)
         if self.plan.kept is not None and not usual:
@@ -310,7 +331,8 @@ class Inputs:
             ]
             if along and shape[along[0]] > 1:
                 changed = partly_changed(array, draw(True), along[0], kept, dtype, clauses)
-                self.unchanged += [place] if changed is None else []
+                is_same = changed is None or (arranged is not None and (changed == array).all())
+                self.unchanged += [place] if is_same else []
                 array = array if changed is None else changed
             elif self._in_each_of(name, place):
                 array = draw(True)

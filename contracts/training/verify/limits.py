@@ -17,7 +17,7 @@ class Limits:
 
     def __init__(self, names: Names, allowed: list[Sizes], pinned: set[str]) -> None:
         self._names, self._allowed, self._pinned = names, allowed, pinned
-        self._requirements = [one for _, one in names.target.declaration.requirements]
+        self._requirements = names.requirements
 
     def to_try(self, free: list[str]) -> list[tuple[str, str, Sizes]]:
         """Each name with "least" or "greatest", and sizes that have it there. 1 is left out."""

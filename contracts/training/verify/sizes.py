@@ -70,7 +70,10 @@ class Names:
         self.batches: set[str] = set()
         self.sides: set[str] = set()
         self.arguments: set[str] = set()  # parameters that the contract reads as sizes
-        self._conditions: list[Size] = [one for _, one in target.declaration.requirements]
+        specs = [node for root in target.nodes.values() for node in nodes.descendants(root)]
+        of_specs = [one for x in specs if isinstance(x, nodes.Required) for one in x.comparisons]
+        self.requirements = [one for _, one in (*target.declaration.requirements, *of_specs)]
+        self._conditions: list[Size] = [*self.requirements]
         self._constants: set[int] = set()
         self._known = {
             name: target.fixed.get(name, default)
@@ -81,9 +84,8 @@ class Names:
             if read.use in ("size", "sizes") and not read.steps and read.root not in self._known:
                 self.arguments.add(read.root)
                 self._add(read.root, read.use == "sizes")
-        for root in target.nodes.values():
-            for node in nodes.descendants(root):
-                self._note(node)
+        for node in specs:
+            self._note(node)
         self.batches |= {name for name in self.all if name.lower() in _BATCH_NAMES}
         self.batches |= {independent} & set(self.all)  # type: ignore[arg-type]
         self.sides |= {name for name in self.all if name.lower() in _SIDE_NAMES}

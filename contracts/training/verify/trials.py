@@ -21,6 +21,8 @@ from tensor_contracts.enforce.match import reads
 from tensor_contracts.enforce.match.matcher import Matcher
 from tensor_contracts.enforce.report import from_text
 from tensor_contracts.enforce.report.record import Report, clip, heading_for
+from tensor_contracts.training.verify import arrangements
+from tensor_contracts.training.verify.arrangements import Arrangement
 from tensor_contracts.training.verify.elements import FILLS, Infeasible
 from tensor_contracts.training.verify.inputs import Inputs, Plan
 from tensor_contracts.training.verify.sizes import Names
@@ -54,24 +56,45 @@ class Runner:
     def __init__(self, names: Names, dry_run: DryRun) -> None:
         self.names, self.target, self.dry_run = names, names.target, dry_run
         self._snapshot = Snapshot(self.target.state)
+        self._arranged: dict[str, tuple[Arrangement, ...]] = {}  # what has served each plan
         self._is_unbuilt = any(s.is_unbuilt(holder) for s, holder in self.target.holders)
 
     def inputs(self, plan: Plan) -> Inputs:
         """Make arguments for `plan`. Raises `Infeasible` unless they satisfy the contract."""
-        inputs = Inputs(self.names, self.dry_run, plan)
+        # Trials of one plan are compared with each other, so they are arranged alike.
+        key = f"{plan} {plan.fill}"
+        inputs = Inputs(self.names, self.dry_run, plan, self._arranged.get(key, ()))
         matcher = self.match(inputs.arguments)
-        if matcher.violations:
-            raise Infeasible(matcher.violations[0].sentence.removesuffix("."))
+        while matcher.violations:
+            mended = None if key in self._arranged else self._rearranged(inputs, matcher)
+            if mended is None:
+                raise Infeasible(matcher.violations[0].sentence.removesuffix("."))
+            inputs, matcher = mended
+        self._arranged[key] = inputs.arrangements
         return inputs
+
+    def _rearranged(self, inputs: Inputs, matcher: Matcher) -> tuple[Inputs, Matcher] | None:
+        """Inputs that fail fewer predicates than these do and nothing else, with their match."""
+        for one in arrangements.to_try(matcher):
+            other = Inputs(self.names, self.dry_run, inputs.plan, (*inputs.arrangements, one))
+            found = self.match(other.arguments)
+            kinds = [violation.kind for violation in found.violations]
+            if len(kinds) < len(matcher.violations) and set(kinds) <= {"require"}:
+                return other, found
+        return None
 
     def match(self, made: dict[str, Any]) -> Matcher:
         declaration, parameters = self.target.declaration, self.target.parameters
-        empty = {name: () for name in parameters.slots if not self.target.is_required(name)}
+        empty: dict[str, Any] = {
+            name: () for name in parameters.slots if not self.target.is_required(name)
+        }
+        empty |= {parameters.rest: {}} if parameters.rest else {}
         defaults = {
             k: v for k, v in parameters.defaults.items() if v is not inspect.Parameter.empty
         }
         arguments = {**empty, **defaults, **self.target.fixed, **made}
         matcher = Matcher(declaration, reads.read_all(declaration.reads, arguments), True, True)
+        matcher.require_of_call(declaration.before_the_body, arguments)
         matcher.run((name, node, arguments[name]) for name, node in declaration.nodes.items())
         return matcher
 
