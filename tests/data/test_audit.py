@@ -224,7 +224,7 @@ def test_inferred_spec_refuses_only_samples_that_the_report_names(samples, copie
 def assert_same_when_pasted_back(samples):
     report = tc.audit(samples)
     again = tc.audit(samples, eval(repr(report.spec)))
-    outliers, refused = ({one.index for one in each.violations} for each in (report, again))
+    outliers, refused = ({i for one in x.causes for i in one.indices} for x in (report, again))
     assert refused <= outliers.union(*(seen.not_finite for seen in report.values.values()))
     assert outliers <= refused or "A spec cannot ask for text" in str(report)
 
@@ -412,3 +412,19 @@ def test_nan_is_a_finding_in_any_share_unless_a_spec_allows_it(spoiled):
 
 def test_text_among_records_is_named_whatever_their_fields():
     assert found(tc.audit([{}] * 9 + ["a"])) == [(9, "sample", "structure")]
+
+
+@pytest.mark.parametrize(
+    ("spec", "odd"),
+    [
+        ("[n] in [0, 9]", [0, 9.5]),
+        ("[n] in [0, 9]", [1, np.nan]),
+        ("[n] in [0, 1] or [8, 9]", [0, 5]),
+        ("[n] in [0, n]", [0, 5]),
+        ("[n] whole", [0, 0.5]),
+        ("[10] | [2] in [0, 1]", [0, 5]),
+    ],
+)
+def test_bad_value_is_found_after_many_samples_have_passed(spec, odd):
+    samples = [np.array([0.0, 9.0] * 5)] * 20 + [np.array(odd, float)]
+    assert {one.index for one in tc.audit(samples, spec).violations} == {20}

@@ -71,6 +71,11 @@ def test_samples_in_both_are_a_finding_and_a_new_order_is_none(wrap):
     assert report.ok and not report.warnings
 
 
+def test_stream_that_can_be_read_only_once_is_compared():
+    once = iter(LEAKY)
+    assert tc.audit(TRAIN, against=Stream(lambda: once)).findings[0].indices == [68, 69]
+
+
 def test_same_text_under_another_id_is_in_both():
     rows = [{"idx": i, "text": f"the film number {i} was rather too long"} for i in range(40)]
     report = tc.audit(rows[:30], against=[*rows[30:], {**rows[4], "idx": 99}])

@@ -109,12 +109,22 @@ FAULTS = {
         [7, 40],
         lambda i: {"id": i, "image": TWIN if i in (7, 40) else image()},
     ),
+    "copy with another label": (
+        "duplicates",
+        [7, 40],
+        lambda i: (TWIN if i in (7, 40) else image(), i % 5),
+    ),
     "copied row": (
         "duplicates",
         [7, 40],
         lambda i: TWIN[0, 0, :8] if i in (7, 40) else R.random(8, "float32"),
     ),
     "mask in a tuple": ("mask", EVERY, lambda i: (image(20), mask(SMOOTH)[None])),
+    "masks in a batch": (
+        "mask",
+        EVERY,
+        lambda i: (R.random((2, 3, 20, 20)), np.stack([mask(SMOOTH)] * 2)),
+    ),
     "binary mask": ("mask", EVERY, lambda i: {"image": image(20), "segMask": mask(SMOOTH, 1)}),
     "bicubic mask": ("mask", EVERY, lambda i: {"x": image(20), "y": mask(Image.BICUBIC, 7)}),
     "one mask": ("mask", [7], lambda i: (image(20), mask(SMOOTH if i == 7 else NEAREST, 1))),
@@ -257,6 +267,7 @@ HEALTHY = {
     "short replies": lambda i: {"text": R.choice(["yes", "no", "thank you"]).item(), "note": ""},
     "constant images": lambda i: (np.full((3, 8, 8), 0.5), i % 2),
     "questions on one image": lambda i: {"image": TWIN, "question": f"what is at {i}?"},
+    "places in one image": lambda i: (TWIN, i),
     "flips of one image": lambda i: np.roll(TWIN[:, ::-1] if i % 2 else TWIN, i // 2),
     "a dot that moves": lambda i: np.eye(900, dtype="float32")[i].reshape(30, 30),
 }

@@ -74,9 +74,11 @@ def audit(
     source = _opened(source, "audit", options)
     other = None if against is None else _opened(against, "against", options)
     own = _read(source, options)
+    _refuse_empty(own, source, "audit")
     reading, others = own.reading, []
     if other is not None and not reading.interrupted:
         others.append(_read(other, options, thorough=False))
+        _refuse_empty(others[0], other, "audit against")
         if _may_change(against, others[0]):
             others.append(_read(_opened(against, "against", options), options, thorough=False))
     files, said = FileNames(own), contents.Said([], [], [])
@@ -118,13 +120,13 @@ def _read(source: Any, options: _Options, thorough: bool = True) -> Pass:
     rows = by_position(source, options.form)
     reader.read(rows)
     reading, epochs = merged(reader.reading)
-    counts = [epoch.yielded for epoch in epochs[:1]]
-    if thorough or not epochs:
-        counts.append(reading.samples.checked)
-    if not all(counts) and not reading.interrupted:
-        what = "audit" if thorough else "audit against"
-        raise ValueError(f"There is nothing to {what}: {name_of(source)} is empty.")
     return Pass(rows, reading, epochs, "the arrays" if type(rows) is Arrays else _title(source))
+
+
+def _refuse_empty(read: Pass, source: Any, purpose: str) -> None:
+    is_empty = not read.epochs[0].yielded if read.epochs else not read.reading.samples.checked
+    if is_empty and not read.reading.interrupted:
+        raise ValueError(f"There is nothing to {purpose}: {name_of(source)} is empty.")
 
 
 def _may_change(source: Any, first: Pass) -> bool:

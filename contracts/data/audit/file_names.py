@@ -37,10 +37,8 @@ class FileNames:
         for one in (*report.findings, *report.warnings):
             if isinstance(one, Remark):
                 one.files = self._of(one.indices)
-        files: dict[int, str] = {}
         for cause in report.causes if report._noun == "samples" else ():
-            files |= self._of(cause.indices)
-        report.files = files
+            report.files |= self._of(cause.indices)
 
     def _of(self, indices: Iterable[int]) -> dict[int, str]:
         files: dict[int, str] = {}

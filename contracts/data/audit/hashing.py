@@ -24,11 +24,19 @@ PLAIN     a short row or text: equal ones may be chance
 RICH      so many different values that equal ones are copies
 """
 NO_HASH = 0
+MAX_LABEL = 1023
+"""A sample's class, up to this, has the next ten bits, so that its input can be compared alone."""
 
+_ALL, _BUT_THE_LABEL = np.uint64(2**64 - 1), np.uint64(2**64 - 1 - 4 * MAX_LABEL)
 _LARGE = 4096
 _PADDING = (0, -100)
 _MANY_VALUES = 8
 _SLICES = 64
+
+
+def hash_of_sample(pieces: list[Any], label: int, level: int) -> int:
+    """`pieces` has a number for each piece of the sample."""
+    return hash(tuple(pieces)) & (2**64 - 2**12) | label << 2 | level
 
 
 def hash_of_plain(value: Any) -> int:
@@ -59,8 +67,11 @@ def hash_of_array(values: Any) -> int:
     return hash((xxh3_64_intdigest(values), shape))
 
 
-def is_rich_text(text: str | bytes) -> bool:
-    return len(text) >= 48 or len(text.split()) >= 6
+def is_rich_plain(value: Any) -> bool:
+    """Whether it is a text of some length, or a list of many words."""
+    if isinstance(value, (str, bytes)):
+        return len(value) >= 48 or len(value.split()) >= 6
+    return isinstance(value, list) and len(set(value[:64])) >= _MANY_VALUES
 
 
 def is_rich_array(values: Any, span: Extremes) -> bool:
@@ -132,6 +143,19 @@ class Hashes:
 def levels(hashes: Any) -> Any:
     """`TRIVIAL`, `PLAIN` or `RICH` for each hash, and 0 for a sample that has none."""
     return hashes.astype(np.uint8) & 3
+
+
+def telling_bits(hashes: Any) -> Any:
+    """The bits that tell samples apart. A copy under another label is still a copy.
+
+    But where many samples share an input, they are meant to, and their labels count.
+    """
+    samples = inputs = 0
+    for (places,) in slices(hashes):
+        distinct = np.unique(hashes[places])
+        samples += len(distinct)
+        inputs += len(np.unique(distinct & _BUT_THE_LABEL))
+    return _BUT_THE_LABEL if inputs >= 0.8 * samples else _ALL
 
 
 def slices(*several: Any) -> Iterator[list[Any]]:

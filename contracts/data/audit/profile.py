@@ -18,7 +18,7 @@ from tensor_contracts.backends.leaves import Trail, path_of
 from tensor_contracts.data.audit import hashing, targets
 from tensor_contracts.data.audit.batch_rows import rows_in
 from tensor_contracts.data.audit.causes import one_line
-from tensor_contracts.data.audit.hashing import NO_HASH, PLAIN, RICH, TRIVIAL, Hashes
+from tensor_contracts.data.audit.hashing import MAX_LABEL, NO_HASH, PLAIN, RICH, TRIVIAL, Hashes
 from tensor_contracts.data.audit.remarks import MAX_POSITIONS, Members
 from tensor_contracts.data.audit.roles import role_of
 from tensor_contracts.data.samples import ROOT
@@ -31,7 +31,6 @@ _MAX_OPENING = 600
 _MAX_SHORT_ROWS = 256
 _MAX_COLUMNS = 64
 _MAX_FILES = 1000
-_ALL_BUT_THE_LEVEL = 2**64 - 4
 _NUMBERS = (int, float, bool)
 ZERO = -2000
 """The `magnitude` of what holds only zeros, or no numbers."""
@@ -92,6 +91,17 @@ class Part:
         look = (dtype, rank, size.bit_length(), magnitude, negative, fractional)
         (self.looks.get(look) or self.looks.setdefault(look, Members())).add(position)
 
+    def add_plain(self, position: int, content: Any) -> int:
+        """Add what is no number and no array, and say about how many numbers it is worth."""
+        if isinstance(content, (str, bytes)):
+            self.add(position, "text", 1, len(content), None, False)
+            if self.is_target and len(content) < _MAX_COLUMNS:
+                self.members_of(content).add(position)
+            return 1 + len(content) // 4
+        if isinstance(content, (list, range)):
+            self.add(position, "list", 1, len(content), None, False)
+        return len(content) if isinstance(content, list) else 0
+
     def add_shape(self, shape: tuple[Any, ...]) -> None:
         self.last_shape, before = shape, self.shapes.get(len(shape), shape)
         pairs = zip(before, shape, strict=True)
@@ -136,46 +146,46 @@ class Profile:
         self.redraws: list[list[int]] = []  # for each worker, its hashes of one and the same sample
 
     def add(self, position: int, pieces: list[Piece], sample: Any = None) -> None:
-        parts, hashes, ids, numbers, rich, readable = self.parts, [], [], 0, False, True
+        """Add a sample. If it is given itself, the file that it names is kept."""
+        hashes: list[Any] = []
+        ids: list[int] = []
+        label_at, numbers, rich, readable = -1, 0, False, True
         for piece in pieces:
             trail, content, span, dtype = piece
-            part = parts.get(trail) or self._new_part(trail)
+            part = self.parts.get(trail) or self._new_part(trail)
             cls = type(content)
             if cls in _NUMBERS and span is not None and span[2]:
-                own, numbers = content, numbers + (part.role != "id")
+                own, amount = content, 1
                 part.add(position, dtype, 0, 1, span, False)
                 if part.is_target and part.classes is not None:
                     part.members_of(content).add(position)
+                if label_at < 0 and part.is_target and cls is int and 0 <= content <= MAX_LABEL:
+                    label_at = len(hashes)
             elif cls is np.ndarray:
                 own = hashing.hash_of_array(content)
+                amount = content.size if span is None or span[0] or span[1] else 0
                 rich = self._add_array(position, part, piece, pieces, rich)
-                numbers += content.size if span is None or span[0] or span[1] else 0
             elif content is UNREAD:
-                own, readable = 0, False
+                own, amount, readable = 0, 0, False
             else:
-                own = hashing.hash_of_plain(content)
-                if cls is not range and cls is not list and not isinstance(content, (str, bytes)):
-                    hashes.append(own)
-                    continue
-                is_text = cls is not range and cls is not list
-                part.add(position, "text" if is_text else "list", 1, len(content), None, False)
-                if part.role != "id" and cls is not range:
-                    numbers += 1 + len(content) // 4 if is_text else len(content)
-                    rich = rich or (hashing.is_rich_text(content) if is_text else len(content) > 7)
-                if part.is_target and is_text and len(content) < _MAX_COLUMNS:
-                    part.members_of(content).add(position)
-            hashes.append(own)
+                own, amount = hashing.hash_of_plain(content), part.add_plain(position, content)
+                rich = rich or (part.role != "id" and hashing.is_rich_plain(content))
             if part.role == "id":
-                ids.append(len(hashes) - 1)
+                ids.append(len(hashes))
+            else:
+                numbers += amount
+            hashes.append(own)
         if len(self.opening) < _MAX_OPENING:
             self._add_to_opening(position, pieces, hashes, sample, rich)
         elif self.files and len(self.files) < _MAX_FILES:
             self._add_file(position, sample)
-        if rich and ids:  # a copy is a copy under any name
-            hashes = [own for place, own in enumerate(hashes) if place not in ids]
-        level = RICH if rich else PLAIN if numbers > 2 else TRIVIAL
-        whole = hash(tuple(hashes)) & _ALL_BUT_THE_LEVEL | level
-        self.hashes.add(position, whole if readable else NO_HASH)
+        label, level = 0, RICH if rich else PLAIN if numbers > 2 else TRIVIAL
+        if label_at >= 0:
+            label, hashes[label_at] = hashes[label_at], 0
+        for place in ids if rich else ():  # a copy is a copy under any name
+            hashes[place] = 0
+        whole = hashing.hash_of_sample(hashes, label, level) if readable else NO_HASH
+        self.hashes.add(position, whole)
 
     def add_rows(self, pieces: list[Piece]) -> None:
         """Add the samples of a batch. Their positions are counted as they come."""

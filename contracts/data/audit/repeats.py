@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensor_contracts.data.audit.hashing import NO_HASH, PLAIN, RICH, levels, slices
+from tensor_contracts.data.audit.hashing import NO_HASH, PLAIN, RICH, levels, slices, telling_bits
 from tensor_contracts.data.audit.profile import Part, Profile
 from tensor_contracts.data.audit.remarks import MAX_POSITIONS, Sign
 
@@ -41,10 +41,10 @@ def is_beyond_chance(profile: Profile, pairs: float, equal: int) -> bool:
 
 def duplicates(profile: Profile, index_of: Callable[[int], int]) -> Iterator[Sign]:
     hashes = profile.hashes.values()
-    copies, originals = [], []
+    copies, originals, bits = [], [], telling_bits(hashes)
     for (places,) in slices(hashes):
         places = places[levels(hashes[places]) >= PLAIN]
-        _, first, group = np.unique(hashes[places], return_index=True, return_inverse=True)
+        _, first, group = np.unique(hashes[places] & bits, return_index=True, return_inverse=True)
         is_copy = first[group] != np.arange(len(places))
         copies.append(places[is_copy].astype(np.uint32))
         originals.append(places[first[group[is_copy]]].astype(np.uint32))

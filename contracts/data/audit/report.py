@@ -6,7 +6,6 @@ import dataclasses
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from tensor_contracts.data.audit.causes import MAX_VIOLATIONS, Group, is_mixed, one_line
@@ -50,10 +49,6 @@ class Report:
     `warnings` leave `ok` alone. `files` has the file of each bad sample whose file is known.
     """
 
-    # A report that an earlier release stored has neither.
-    warnings: Sequence[Remark] = ()
-    files: Mapping[int, str] = MappingProxyType({})
-
     def __init__(
         self, tally: Tally, spec: Spec, title: str, noun: str, index_of: Callable[[int], int]
     ) -> None:
@@ -62,6 +57,8 @@ class Report:
         self._length = tally.checked
         self.spec, self.checked, self.inferred = spec, tally.checked, tally.form is None
         self.findings: list[str] = []
+        self.warnings: list[Remark] = []
+        self.files: dict[int, str] = {}
         self.never_drawn: int | None = None
         self.sizes: dict[str, Counter[Any]] = {
             name: Counter(dict(_in_order(Counter(size for _, size in tally.column(name)))))
@@ -84,6 +81,10 @@ class Report:
             for position, number, i in sorted(one[1:] for one in ranked[:MAX_VIOLATIONS])
         ]
         self._bad = len({position for _, group in groups for position in group.positions})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A report that an earlier release stored has no warnings and no files."""
+        vars(self).update({"warnings": [], "files": {}, **state})
 
     @property
     def ok(self) -> bool:
@@ -256,7 +257,7 @@ def as_data(report: Report) -> dict[str, Any]:
         "causes": [{**one._asdict(), "indices": list(one.indices)} for one in report.causes],
         "findings": report.findings,
         "warnings": [{"message": one, **vars(one)} for one in report.warnings],
-        "files": dict(report.files),
+        "files": report.files,
         "never_drawn": report.never_drawn,
         "sizes": {
             name: {show_sizes(size): count for size, count in counts.items()}

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensor_contracts.backends import datasets, registry
 from tensor_contracts.backends.data.files import labelled_file_of
-from tensor_contracts.data.audit.hashing import PLAIN, RICH, levels, slices
+from tensor_contracts.data.audit.hashing import PLAIN, RICH, levels, slices, telling_bits
 from tensor_contracts.data.audit.profile import ZERO, Part, Profile
 from tensor_contracts.data.audit.remarks import Sign, count_of, counted
 from tensor_contracts.data.audit.repeats import is_beyond_chance
@@ -68,15 +68,17 @@ def _equal(ours: Any, theirs: Any, profile: Profile) -> tuple[Any, Any]:
     """The places in `ours` of the samples that are copies of one in `theirs`, and those places."""
     own_places, other_places, plain, within, expected = [], [], 0, 0, 0.0
     share = len(ours) / max(len(ours) + len(theirs), 1)
+    bits = telling_bits(ours) | telling_bits(theirs)
     for here, there in slices(ours, theirs):
         here, there = here[levels(ours[here]) >= PLAIN], there[levels(theirs[there]) >= PLAIN]
-        distinct, first = np.unique(theirs[there], return_index=True)
-        is_shared = np.isin(ours[here], distinct)
+        a, b = ours[here] & bits, theirs[there] & bits
+        distinct, first = np.unique(b, return_index=True)
+        is_shared = np.isin(a, distinct)
         own_places.append(here[is_shared])
-        other_places.append(there[first[np.searchsorted(distinct, ours[here[is_shared]])]])
-        all_, counts = np.unique(np.append(ours[here], theirs[there]), return_counts=True)
-        repeated = (counts > 1) & (levels(all_) == PLAIN)
-        both = int(np.isin(all_[repeated], ours[here[is_shared]]).sum())
+        other_places.append(there[first[np.searchsorted(distinct, a[is_shared])]])
+        every, counts = np.unique(np.append(a, b), return_counts=True)
+        repeated = (counts > 1) & (levels(every) == PLAIN)
+        both = int(np.isin(every[repeated], a[is_shared]).sum())
         plain, within = plain + both, within + int(repeated.sum()) - both
         expected += (1 - share ** counts[repeated] - (1 - share) ** counts[repeated]).sum()
     own, other = np.concatenate(own_places), np.concatenate(other_places)

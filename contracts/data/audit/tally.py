@@ -17,6 +17,7 @@ from tensor_contracts.backends.data.workers import lost_worker
 from tensor_contracts.backends.device_errors import is_device_error
 from tensor_contracts.data.audit.causes import Causes, violations_of, violations_of_error
 from tensor_contracts.data.audit.layout_matching import InferredVerdicts, Verdicts
+from tensor_contracts.data.audit.passed_ranges import PassedRanges, ranges_decide
 from tensor_contracts.data.audit.profile import Profile
 from tensor_contracts.data.samples import NO_SIZES, ROOT, SampleContract
 from tensor_contracts.enforce.call.value_schedule import Schedule
@@ -70,16 +71,25 @@ class Kind:
     def __init__(self, width: int, tensors: int) -> None:
         self.count, self.table = 0, Table(width)
         self.spans = [Span() for _ in range(tensors)]
+        self.passed: PassedRanges | None = None
+
+    def note_passed(self, spans: Spans) -> None:
+        if all(span is not None and span[2] for span in spans):
+            self.passed = self.passed or PassedRanges(spans)
+            self.passed.widen(spans)
 
 
-class _Always(Schedule):
-    """A schedule that checks the values of every sample, even where `values_every` is 0."""
+class _Fixed(Schedule):
+    """A schedule that checks the values of every sample or of none, whatever `values_every` is."""
+
+    def __init__(self, is_due: bool) -> None:
+        self._is_due = is_due
 
     def due(self) -> bool:
-        return True
+        return self._is_due
 
 
-_ALWAYS = _Always()
+_ALWAYS, _NEVER = _Fixed(True), _Fixed(False)
 contract_for = functools.lru_cache(maxsize=16)(SampleContract)
 
 
@@ -111,8 +121,13 @@ class Tally:
         pieces: list[Piece] | None = [] if self.profiled else None
         try:
             layout = survey(sample, row, spans, pieces)
+            kind = self.kinds.get(layout)
             if self.form is not None:
-                self._match(contract_for(self.form), position, sample)
+                is_covered = kind and kind.passed and kind.passed.cover(spans)
+                contract = contract_for(self.form)
+                if self._match(contract, position, sample, bool(is_covered)) and not is_covered:
+                    if kind and ranges_decide(contract, layout):
+                        kind.note_passed(spans)
         except Exception as error:  # a lazy sample may fail only once it is looked into
             raise_if_fatal(error)
             return self.add_error(position, error)
@@ -121,7 +136,7 @@ class Tally:
             self.profile.add_rows(pieces)
         elif pieces is not None:
             self.profile.add(position, pieces, sample)
-        kind = self.kinds.get(layout) or self._new_kind(layout, len(row), len(spans), 1)
+        kind = kind or self._new_kind(layout, len(row), len(spans), 1)
         if kind is None:
             return None
         kind.count += 1
@@ -160,8 +175,12 @@ class Tally:
         if text not in self.unchecked:
             self.unchecked[text if len(self.unchecked) < _MAX_UNCHECKED else "and more"] = None
 
-    def _match(self, contract: SampleContract, position: int, sample: Any) -> None:
-        sizes = contract.checker.fast(sample, NO_SIZES, _ALWAYS)
+    def _match(
+        self, contract: SampleContract, position: int, sample: Any, is_covered: bool
+    ) -> bool:
+        """Match a sample, and say whether it surely passes. If `is_covered`, its values do."""
+        sizes = contract.checker.fast(sample, NO_SIZES, _NEVER if is_covered else _ALWAYS)
+        passes = sizes is not None
         if sizes is None:
             sizes, matcher = contract.match(sample)
             if matcher.violations:
@@ -172,6 +191,7 @@ class Tally:
                 self._skip(f"the {one.kind} of {one.seen.place}: it is not known yet")
         if sizes:
             self._bind(position, sizes)
+        return passes
 
     def _bind(self, position: int, sizes: dict[str, Any]) -> None:
         names: tuple[Any, ...] = tuple(sizes)

@@ -75,8 +75,11 @@ def _mask(named: bool, piece: Piece, pieces: list[Piece]) -> str:
     sides = [size for size in values.shape if size > 1]
     if len(sides) < 2 or min(sides[-2:]) < _LEAST_SIDE or high > 300 or low < -high / 4:
         return ""
-    if not named and (len(sides) > 2 or _sides_of_image(pieces, values) != tuple(sides)):
-        return ""
+    if not named:
+        is_batch = any(np.ndim(one[1]) > 3 for one in pieces if type(one[1]) is np.ndarray)
+        one_map = sides[-2:] if is_batch and len(sides) == 3 and len(values) > 1 else sides
+        if _sides_of_image(pieces, values) != tuple(one_map):
+            return ""
     if values.size > _MAX_PIXELS and (values == np.rint(values)).all():
         return "whole"
     pixels = values.ravel()[:: values.size // _MAX_PIXELS | 1].astype(np.float32, copy=False)
