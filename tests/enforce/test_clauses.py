@@ -4,6 +4,7 @@ import pickle
 
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -88,12 +89,9 @@ def contracted(spec):
 
 
 @each_clause
-def test_clause_holds_in_every_mode(mode, spec, good, bad, sentence):
+@pytest.mark.parametrize("mode", ["torch-dynamic", "tf-unknown-sizes", "jax-jit"], indirect=True)
+def test_clause_holds_in_a_graph(mode, spec, good, bad, sentence):
     function, good = contracted(spec), mode.tensor(of=good)
-    if not mode.checks_values:
-        with pytest.warns(tc.UncheckedWarning, match="XLA"):
-            mode.run(function, good)
-        return
     np.testing.assert_array_equal(np.asarray(mode.run(function, good)), np.asarray(good))
     with violation("x", kind="value"):
         mode.run(function, mode.tensor(of=bad))
@@ -118,19 +116,18 @@ def test_failure_says_what_was_found_cold_and_warm(eager, spec, good, bad, sente
         ("not all", "not all -100"),
     ],
 )
-@pytest.mark.parametrize("graph", ["jax", "torch", "xla"])
-def test_deferred_failure_is_explained_from_its_digest(graph, name, says):
-    spec, good, bad, _ = CLAUSES[name]
+@pytest.mark.parametrize("graph", ["jax", "torch", "torch.compile", "xla"])
+def test_deferred_failure_is_explained(graph, name, says):
+    spec, good, bad, sentence = CLAUSES[name]
     function = tc.contract(spec)(lambda x: x * 2)
     if graph == "jax":
-        make, step, around = modes.MODES["jax"].tensor, jax.jit(function), None
-    elif graph == "torch":
+        make, around = modes.MODES["jax"].tensor, None
+        step = tc.watch(jax.jit(function), finite=False, defer=True)
+    elif graph.startswith("torch"):
         torch.compiler.reset()
-        make, step = modes.MODES["torch"].tensor, torch.compile(function, backend="aot_eager")
-        around = torch.nn.Linear(1, 1)
+        make, around = modes.MODES["torch"].tensor, torch.nn.Linear(1, 1)
+        step = torch.compile(function, backend="eager", disable=graph == "torch")
     else:
-        import keras
-
         make, step = modes.MODES["tensorflow"].tensor, tf.function(function, jit_compile=True)
         around = keras.layers.Identity()
 
@@ -141,7 +138,7 @@ def test_deferred_failure_is_explained_from_its_digest(graph, name, says):
             step(make(of=values))
 
     run(good)
-    with violation("x", says=says):
+    with violation("x", says=sentence if graph == "torch" else says):  # which keeps the tensor
         run(bad)
 
 
@@ -187,7 +184,7 @@ CORNERS = [
 ]
 
 
-@pytest.mark.parametrize("name", [*modes.EAGER, "tf-unknown-rank", "jax-jit"])
+@pytest.mark.parametrize("name", ["numpy", "torch", "tf-unknown-rank", "jax-jit"])
 def test_corners(name):
     mode = modes.MODES[name]
     for spec, dtype, values, verdict in CORNERS:

@@ -20,8 +20,10 @@ def one_warning(says):
     assert says in text
 
 
-@pytest.mark.filterwarnings("ignore::tensor_contracts.UncheckedWarning")
-def test_warning_comes_once_in_every_mode(mode):
+@pytest.mark.parametrize(
+    "mode", ["numpy", "torch-dynamic", "tf-unknown-rank", "jax-jit"], indirect=True
+)
+def test_warning_comes_once_also_in_a_graph(mode):
     function = tc.contract("integer[n] in [0, 120000)")(lambda x: x)
     with one_warning("int16 holds only -32,768 to 32,767, so 119,999 wraps around"):
         for _ in range(2):

@@ -71,6 +71,9 @@ def test_inputs_and_outputs_of_other_kinds(specs, sound, leaky):
 def test_what_cannot_be_told_is_not_passed_over():
     with pytest.warns(tc.UncheckedWarning, match="stayed the same"):
         tc.verify(STEPS(lambda x: 0 * x.flip(1)), backend="torch", causal="t")
+    faint = tc.contract("bfloat16[b t d]")(lambda x: x + 0.005 * x.flip(1))
+    with pytest.warns(tc.UncheckedWarning, match="in float32"):
+        tc.verify(faint, backend="torch", causal="t")
     padded = tc.contract("float[t]", returns=("[t]", "[t+1]"))(lambda x: (x, F.pad(x, (0, 1))))
     with pytest.warns(tc.UncheckedWarning, match=r"return\[1\]: its positions are not those of t"):
         tc.verify(padded, backend="torch", causal="t")

@@ -20,8 +20,15 @@ def check_causality(runner: Runner, passed: Trial, name: str) -> str:
         for cut in _cuts(change.count):
             if (leak := change.leak_into(range(cut))) is not None:
                 raise _report(change.title, passed, name, cut, *leak).error()
-        if not change.changed_the_output:  # as where the last layer starts at 0
+        if not (
+            change.changed_the_output or change.in_doubt
+        ):  # as where the last layer starts at 0
             raise NotComparable(f"its output stayed the same at every position of {name}")
+        if change.in_doubt:
+            raise NotComparable(
+                f"{change.in_doubt} changes with later positions, but by no more than half "
+                "precision may round. Verify the model in float32"
+            )
     except NotComparable as why:
         return change.give_up(why)
     return change.conclude(f"No output depends on a later position of {name}.")

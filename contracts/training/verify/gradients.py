@@ -9,7 +9,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from tensor_contracts.backends.extremes import extremes
+import numpy as np
+
 from tensor_contracts.backends.protocols.backward import Backward
 from tensor_contracts.backends.registry import describe, dry_run_of
 from tensor_contracts.enforce.match import container_access
@@ -159,5 +160,5 @@ def _state_of(gradient: Any) -> int:
     facts = None if gradient is None else describe(gradient)
     if facts is None:
         return ABSENT
-    least, greatest, is_finite = extremes(facts) or (1, 1, True)
-    return NOT_FINITE if not is_finite else FINITE if least or greatest else ZERO
+    array = facts.backend.to_numpy(gradient)
+    return NOT_FINITE if not np.isfinite(array).all() else FINITE if array.any() else ZERO

@@ -49,6 +49,7 @@ class PartialChange:
         size = passed.plan.sizes[name]
         self.count: Any = size[0] if isinstance(size, tuple) and size else size
         self.changed_the_output = False
+        self.in_doubt: str | None = None  # an output that has changed by less than its rounding
         self._unchecked: dict[str, None] = {}
         self._is_seeded = False
 
@@ -73,6 +74,10 @@ class PartialChange:
         """An output whose `kept` part changes with the rest of the inputs, and by how much."""
         changed = self._run(kept)
         self.changed_the_output |= self._difference(changed, range(self.count)) is not None
+        after = self._parts(changed, kept)
+        for path, (old, tolerance) in self._parts(self._usual, kept).items():
+            if tolerance > _TOLERANCE and not np.array_equal(after.get(path, (old,))[0], old, True):
+                self.in_doubt = path
         return self._difference(changed, kept)
 
     def conclude(self, shown: str) -> str:

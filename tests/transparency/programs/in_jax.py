@@ -48,7 +48,7 @@ def custom_gradient_mapped_over_samples(run):
         return (rounded(x) * x).sum()
 
     rounded.defjvp(lambda x, tangent: (jnp.round(*x), *tangent))
-    energy = run.declare(energy, "float32[4] finite", returns="float[] finite")
+    energy = run.declare(energy, "float32[4] finite unique not all 0", returns="float[] finite")
     call_twice(run, jax.vmap(jax.grad(energy)))
 
 
@@ -82,7 +82,7 @@ def nnx_module_trained_under_jit(run):
         optimizer.update(model, gradients)
         return loss, jax.tree.leaves(gradients)
 
-    model = run.declare(Stateful(nnx.Rngs(0)), **ROWS, verify={"backend": "jax"})
+    model = run.declare(Stateful(nnx.Rngs(0)), **ROWS, verify={"backend": "jax", "backward": True})
     optimizer, traced = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), run.counter("traces")
     with run.watched(model, optimizer):
         call_twice(run, lambda x: step(model, optimizer, x))

@@ -57,6 +57,12 @@ def stateful_model_that_fit_builds(run):
 
 
 @program
+def built_model_with_a_verified_backward_pass(run):
+    model = keras.Sequential([keras.Input([4]), noisy()])
+    fit(run, run.declare(model, "float32[b 4] unique over -1", verify={"backward": True}))
+
+
+@program
 def momentum_without_reordered_products(run):
     """Grappler reorders `gradient * rate` with the product that made the gradient, unless something
     else reads that gradient, as `watch` must. docs/training.md states this limit."""

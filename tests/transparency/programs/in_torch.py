@@ -82,6 +82,14 @@ def dropout_and_batch_norm(run):
 
 
 @program
+def log_probabilities_with_a_verified_backward_pass(run):
+    model = nn.Sequential(recurrent(nn.GRU(8, 8, batch_first=True)), nn.Dropout(), nn.LogSoftmax(2))
+    x, returns = "float[b t 4] in [-9, 9] within 1 unique not all 0", "[b t c] exp sums to 1 over c"
+    model = run.declare(model, x, returns=returns, verify={"backward": True, "causal": "t"})
+    train(run, model, sequences)
+
+
+@program
 def gru(run):
     model = recurrent(nn.GRU(8, 8, 2, batch_first=True, dropout=0.5))
     train(run, run.declare(model, **SEQUENCES), sequences)
