@@ -42,20 +42,20 @@ def call_unrecorded(function: Callable[..., Any], args: Any, kwargs: dict[str, A
 
     A checkpoint counts what autograd saves, and a tape lists each variable that was read.
     """
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return _call_off_tapes(function, args, kwargs)
-    set_enabled = _grad_switch()
-    set_enabled(False)
+    modules = sys.modules
+    is_recording = "torch" in modules and modules["torch"].is_grad_enabled()
+    if is_recording:
+        _grad_switch()(False)
     try:
-        return _call_off_tapes(function, args, kwargs)
+        if "tensorflow" in modules:
+            return _call_off_tapes(function, args, kwargs)
+        return function(*args, **kwargs)
     finally:
-        set_enabled(True)
+        if is_recording:
+            _grad_switch()(True)
 
 
 def _call_off_tapes(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if "tensorflow" not in sys.modules:
-        return function(*args, **kwargs)
     tapes = _tapes()
     if tapes is None or not tapes.could_possibly_record():
         return _call_converted(function, args, kwargs)
@@ -90,12 +90,19 @@ def _jax_is_eager() -> Any:
     return optional("jax._src.core:trace_state_clean", lambda: False)
 
 
+@functools.cache
+def _torch_is_tracing() -> Callable[[], bool]:
+    from tensor_contracts.backends.torch import private
+
+    return lambda: private.jit_tracing() or private.recording_operations()
+
+
 @machinery
 def is_tracing() -> bool:
     """Whether the operations of this call may be going into a graph, Dynamo's aside."""
     modules = sys.modules
     return (
-        ("torch" in modules and modules["torch"].compiler.is_compiling())
+        ("torch" in modules and _torch_is_tracing()())
         or ("jax" in modules and not _jax_is_eager()())
         or building_graph()
     )

@@ -26,7 +26,7 @@ class PredicateCall(NamedTuple):
     """A predicate, and the values that it takes."""
 
     predicate: Predicate
-    takes: tuple[Take, ...] = (Take("", None, SKIP),)  # that of a spec takes its one value
+    takes: tuple[Take, ...] = (Take("", None, PASS),)  # that of a spec takes its one value
 
     @property
     def takes_the_result(self) -> bool:

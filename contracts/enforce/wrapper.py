@@ -37,7 +37,8 @@ def wrap(
 ) -> Callable[..., Any]:
     """`function` under a contract. `owner` is the class that reports name, if not its own."""
     inner = own_contract(function)
-    if inner is not None and inner.arguments.implicit:
+    # An inherited contract does not read these annotations, so the hook's has to stay.
+    if inner is not None and inner.arguments.implicit and contract_arguments.overridden is None:
         function, contract_arguments = (
             inner.function,
             contract_arguments._replace(types=contract_arguments.types or inner.arguments.types),

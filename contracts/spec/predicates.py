@@ -49,10 +49,10 @@ class Predicate:
         return f"{name}({parameters}) at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
 
     def signature(self) -> inspect.Signature | None:
-        """`None` for a built-in that has none."""
+        """`None` for a built-in that has none, and for a lambda that is made in compiled code."""
         try:
             return inspect.signature(self.function)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, AttributeError):
             return None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Predicate:
@@ -70,7 +70,7 @@ class Predicate:
             ) from None
         _copying.is_running = True  # the function may refer to what it is a requirement of
         try:
-            return restore_predicate, (cloudpickle.dumps(self.function),)
+            return restore_predicate, (cloudpickle.dumps(self.function), self.name)
         finally:
             _copying.is_running = False
 
@@ -83,12 +83,14 @@ _copying = _Copying()
 
 
 @functools.lru_cache(maxsize=64)
-def restore_predicate(pickled: bytes) -> Predicate:
+def restore_predicate(pickled: bytes, name: str) -> Predicate:
     """Rebuild a predicate that was copied by value. Users' pickles name this function.
 
     It is cached, so that specs which were equal in a loader are equal in its workers.
     """
-    return Predicate(pickle.loads(pickled))
+    predicate = Predicate(pickle.loads(pickled))
+    predicate.name = name  # cloudpickle may drop the name of the file
+    return predicate
 
 
 def _beneath_partials(function: Any) -> Any:
@@ -121,6 +123,15 @@ def predicates_in(form: object) -> list[Predicate]:
     if isinstance(form, Predicate):
         return [form]
     return [one for part in form for one in predicates_in(part)] if isinstance(form, tuple) else []
+
+
+def with_predicates(form: Any, others: list[Any]) -> Any:
+    """`form`, with its predicates replaced by `others`, which is used up. Dynamo traces this."""
+    if isinstance(form, Predicate):
+        return others.pop(0)
+    if not isinstance(form, tuple):
+        return form
+    return tuple([with_predicates(part, others) for part in form])
 
 
 def requirements_of_a_value(require: object) -> Requirements:

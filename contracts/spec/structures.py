@@ -26,7 +26,9 @@ from tensor_contracts.spec.predicates import (
     Predicate,
     RequireLike,
     Requirements,
+    predicates_in,
     requirements_of_a_value,
+    with_predicates,
 )
 
 Written: TypeAlias = str | tuple[Any, ...]
@@ -162,12 +164,18 @@ def node_of(form: Written) -> Node:
     return parse(form) if isinstance(form, str) else _structure(form, 0)
 
 
-def _validate(form: Written) -> bool:
+def _validate(form: Written) -> None:
+    # Dynamo cannot take a predicate for a constant, and there is nothing in one to parse.
+    comparisons = ["0 == 0" for _ in predicates_in(form)]
+    _parses(with_predicates(form, comparisons) if comparisons else form)
+
+
+def _parses(form: Written) -> bool:
     return node_of(form) is not None
 
 
 # A Spec made in compiled code is then parsed as ordinary Python, not traced.
-_validate._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_parses._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _too_deep() -> SpecError:

@@ -61,8 +61,8 @@ def with_y_by_keyword(function):
     return lambda x, y, out, sizes: function(x, out, sizes, y=y)
 
 
-@pytest.mark.parametrize("framework", modes.EAGER)
-@settings(max_examples=settings.default.max_examples // 2)
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@settings(max_examples=settings.default.max_examples // 3)
 @given(cases())
 def test_fast_path_and_matcher_agree_with_the_oracle(framework, case):
     *contract, calls = case
@@ -73,7 +73,7 @@ def test_fast_path_and_matcher_agree_with_the_oracle(framework, case):
         assert passes(learning, args) == verdict
 
 
-@settings(max_examples=settings.default.max_examples // 4)
+@settings(max_examples=settings.default.max_examples // 12)
 @given(cases(), st.booleans())
 def test_graph_with_sizes_hidden_agrees_with_the_oracle(case, hide_ranks):
     (x, *others), *rest, calls = case

@@ -95,6 +95,25 @@ def test_torch_compile_tells_the_specs_of_two_functions_apart():
         compiled(torch.tensor(BAD), BOXES)
 
 
+def test_a_spec_with_a_function_can_be_made_in_compiled_code():
+    def body(x):
+        tc.check([x], tc.Each(tc.Spec("[n 4]", require=lambda boxes: boxes < 9) | None))
+        return tc.check(x, tc.Spec("[n 4]", require=["n > 0", corners])) * 2
+
+    mode = modes.MODES["torch-compile"]
+    mode.run(body, torch.tensor(GOOD))
+    for boxes, name in ((BAD, "corners"), (GOOD * 9, "lambda")):
+        with violation("value", says=name):
+            mode.run(body, torch.tensor(boxes))
+
+
+def test_a_warm_contract_says_that_a_jit_trace_drops_it():
+    checked = tc.contract(require=corners)(same)
+    checked(torch.tensor(GOOD))
+    with pytest.warns(tc.UncheckedWarning, match="torch.jit.trace"):
+        torch.jit.trace(lambda boxes: checked(boxes) * 2, torch.tensor(GOOD), check_trace=False)
+
+
 def test_autograd_records_nothing_of_it_so_a_checkpoint_still_agrees():
     calls = []
     checked = tc.contract(require=counting(calls, lambda x: (x * x).exp() > 0))(same)

@@ -29,7 +29,21 @@ def bind(predicate: Predicate, title: str, names: ArgumentNames) -> PredicateCal
                 f"The requirement {predicate.name} takes {name!r}, but {title} has no parameter "
                 f"of that name.{names.advice(name)}"
             )
-    return PredicateCall(predicate, tuple(takes))
+    return PredicateCall(predicate, _by_position_if_possible(takes, predicate))
+
+
+def _by_position_if_possible(takes: list[Take], predicate: Predicate) -> tuple[Take, ...]:
+    """A plain function that gets each of its parameters needs no dict of keywords."""
+    function = predicate.function
+    is_plain = inspect.isfunction(function) and not vars(function)
+    is_whole = (
+        is_plain
+        and function.__code__.co_argcount == len(takes)
+        and not function.__code__.co_kwonlyargcount
+    )
+    if is_whole and all(take.if_none != OMIT for take in takes):
+        return tuple(take._replace(keyword=None) for take in takes)
+    return tuple(takes)
 
 
 def open_parameters(predicate: Predicate) -> list[inspect.Parameter]:

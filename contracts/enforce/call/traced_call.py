@@ -23,7 +23,6 @@ from tensor_contracts.enforce.match import container_access, reads
 from tensor_contracts.enforce.settings import settings
 from tensor_contracts.enforce.value_checker import checker_for
 from tensor_contracts.spec.conditions import ABSENCE, TRUTH
-from tensor_contracts.spec.predicates import predicates_in
 from tensor_contracts.spec.sizes import Read
 from tensor_contracts.spec.structures import Written
 
@@ -69,13 +68,13 @@ def check(
         return {}
     if _is_off() and not shared:
         return {}
+    functions, form = traced_predicates.take_functions(form)
     paths, flags = _tracer.at_trace_time(_plan_check, form, list(sizes), shared)
     found = [_read(sizes[root], use, steps) for use, root, steps in paths]
     given = [(key, None if key in flags else size) for key, size in sizes.items()]
     copy = _copy(value, (form,))
     verdict, bound = _tracer.at_trace_time(_judge_check, form, copy, name, given, shared, found)
     if verdict is not None:
-        functions = [one.function for one in predicates_in(form)]
         traced_predicates.answer(verdict, functions, {name: value}, True)
     return {
         key: tuple([_tracer.compute_size(one) for one in made])

@@ -6,6 +6,7 @@ Traced code calls them, which puts their operations into the graph, and hands ba
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from tensor_contracts.backends import registry
 from tensor_contracts.enforce.call.verdict import Verdict
 from tensor_contracts.enforce.match.predicate_matcher import value_at
 from tensor_contracts.enforce.predicate_calls import spelled
+from tensor_contracts.spec.predicates import Predicate, predicates_in, with_predicates
+from tensor_contracts.spec.structures import Written
 
 _tracer = registry.tracer()
 
@@ -28,7 +31,31 @@ def answer(
     _tracer.at_trace_time(_judge, verdict, answers, last)
 
 
+def take_functions(form: Written) -> tuple[list[Callable[..., Any]], Written]:
+    """The functions of the predicates in `form`, and a form like it that can leave the trace."""
+    predicates = predicates_in(form)
+    if not predicates:
+        return [], form
+    outside = [
+        _tracer.at_trace_time(_outside, one, number, getattr(one.function, "__name__", "partial"))
+        for number, one in enumerate(predicates)
+    ]
+    return [one.function for one in predicates], with_predicates(form, outside)
+
+
 # The rest runs as ordinary Python.
+
+
+def _outside(predicate: Predicate, number: int, name: str) -> Predicate:
+    """One that was made in compiled code has its attributes only in the trace."""
+    return predicate if vars(predicate) else _stand_in(number, name)
+
+
+@functools.lru_cache(maxsize=256)
+def _stand_in(number: int, name: str) -> Predicate:
+    predicate = Predicate(lambda value: True)  # which only the trace's own is called for
+    predicate.name = name
+    return predicate
 
 
 def _due(verdict: Verdict) -> list[tuple[Any, ...]]:

@@ -6,14 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensor_contracts.backends import predicates
+from tensor_contracts.backends.protocols.tensors import Unchecked
 from tensor_contracts.backends.registry import describe
 from tensor_contracts.enforce.clauses.truth import ALL_TRUE
 from tensor_contracts.enforce.declaration import Declaration
-from tensor_contracts.enforce.fast.plan import Expression, Name, NoFastPath, QueueValueTest
+from tensor_contracts.enforce.fast.plan import Name, NoFastPath, QueueValueTest
 from tensor_contracts.enforce.fast.plan_builder import PlanBuilder
 from tensor_contracts.enforce.fast.size_guards import SizePlanner
 from tensor_contracts.enforce.match.places import Place
-from tensor_contracts.enforce.predicate_calls import PredicateCall, handed_over
+from tensor_contracts.enforce.predicate_calls import (
+    PASS,
+    Outcome,
+    PredicateCall,
+    handed_over,
+    spelled,
+)
 from tensor_contracts.spec.nodes import Required
 
 
@@ -28,6 +35,7 @@ class PredicateSite:
     def __init__(self, call: PredicateCall, declaration: Declaration) -> None:
         self.call, self.backend = call, self
         self.can_be_deferred = declaration.can_be_deferred
+        self._is_by_position = all(take[1:] == (None, PASS) for take in call.takes)
 
     def test(self, values: tuple[Any, ...], bounds: tuple[()]) -> object:
         return ALL_TRUE
@@ -37,26 +45,33 @@ class PredicateSite:
         if handed_over.outcomes:  # by another layout, in this same call
             return False
         for values, _ in tests:
-            outcome, holds = self.call.run(values), False
+            given = (values, {}) if self._is_by_position else spelled(self.call.takes, values)
+            if given is None:
+                continue
             try:
-                holds = outcome.answer is True or _surely_holds(outcome.answer)
-            finally:
-                if not holds:
-                    handed_over.outcomes = {self.call.key(values): outcome}
-            if not holds:
-                return False
+                answer = predicates.call_unrecorded(self.call.predicate.function, *given)
+            except Exception as error:
+                return self._hand_over(Outcome(values, None, error))
+            if not (answer is True or predicates.is_plainly_true(answer) or _holds(answer)):
+                return self._hand_over(Outcome(values, answer))
         return True
 
-
-def _surely_holds(answer: Any) -> bool:
-    if answer is True or predicates.is_plainly_true(answer):
-        return True
-    if type(answer) in (list, tuple):
-        return all(map(_surely_holds, answer))
-    facts = describe(answer)
-    if facts is None or facts.dtype != "bool" or facts.backend.values_are(facts) != "here":
+    def _hand_over(self, outcome: Outcome) -> bool:
+        handed_over.outcomes = {self.call.key(outcome.values): outcome}
         return False
-    return facts.backend.screen([(facts.value, ALL_TRUE)])
+
+
+def _holds(answer: Any) -> bool:
+    """Whether an answer of any kind is surely true."""
+    if type(answer) in (list, tuple):
+        return all(one is True or _holds(one) for one in answer)
+    try:
+        facts = describe(answer)
+        if facts is None or facts.dtype != "bool" or facts.backend.values_are(facts) != "here":
+            return False
+        return facts.backend.screen([(facts.value, ALL_TRUE)])
+    except Unchecked:
+        return False
 
 
 def add_call(
@@ -85,5 +100,4 @@ def add_required(
             raise NoFastPath
         builder.require(sizes.expression(condition))
     for predicate in node.predicates:
-        taken: tuple[Expression, ...] = (value,)
-        add_call(builder, declaration, PredicateCall(predicate), taken)
+        add_call(builder, declaration, PredicateCall(predicate), (value,))

@@ -160,7 +160,8 @@ def _take_on(cls: type) -> None:
         method = class_dispatch.original_method(cls, legacy.name)
         if getattr(_beneath_descriptor(method), _EXEMPT, False):
             continue
-        if not (callable(method) or isinstance(method, DESCRIPTORS)):
+        is_a_method = callable(method) and hasattr(type(method), "__get__")
+        if not (is_a_method or isinstance(method, DESCRIPTORS)):
             why = f"the inherited contract: the override is a {type(method).__name__}."
             warn_not_checked(f"{cls.__name__}.{legacy.name}", [why])
             continue
