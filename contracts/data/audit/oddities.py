@@ -98,12 +98,13 @@ def _far_from_the_classes(counts: dict[Any, int]) -> list[Any]:
         top, beyond = labels[number - 1], labels[number:]
         if labels[0] > 1 or number < 0.8 * (top + 1 - labels[0]):
             break
-        plenty = max(3, total / number / 4)
-        factor = 2 if counts[top] >= plenty else 5
+        mean = total / number
+        factor = 2 if counts[top] >= max(5, mean / 2) else 5
         if not beyond or beyond[0] > factor * (top + 1):
             below = [label for label in counts if label < 0]
-            few_below = sum(counts[label] for label in below) <= max(1, total / 40)
-            return [*(sorted(below) if few_below and counts[labels[0]] >= plenty else []), *beyond]
+            are_few = sum(counts[label] for label in below) <= max(2, total / 30)
+            is_sudden = counts[labels[0]] >= max(3, mean / 3)
+            return [*(sorted(below) if are_few and is_sudden else []), *beyond]
     return []
 
 
