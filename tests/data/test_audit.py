@@ -422,6 +422,7 @@ def test_text_among_records_is_named_whatever_their_fields():
         ("[n] in [0, 1] or [8, 9]", [0, 5]),
         ("[n] in [0, n]", [0, 5]),
         ("[n] whole", [0, 0.5]),
+        (tc.Spec("[n] in [0, 9]", require=lambda sample: sample != 5), [0, 5]),
         ("[10] | [2] in [0, 1]", [0, 5]),
     ],
 )

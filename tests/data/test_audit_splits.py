@@ -184,6 +184,8 @@ def test_command_line(capsys):
     assert main(["audit", f"{__name__}:TRAIN", "--against", f"{__name__}:CLEAN"]) == 0
     assert main(["audit", f"{__name__}:TRAIN", "--against", f"{__name__}:LEAKY"]) == 1
     assert "2 samples (68, 69): They are in both" in capsys.readouterr().out
+    main(["audit", f"{__name__}:TRAIN", "--against", f"{__name__}:LEAKY", "--json"])
+    assert json.loads(capsys.readouterr().out)["in_both"] == [68, 69]
 
 
 STREAMS = {

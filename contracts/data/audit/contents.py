@@ -66,8 +66,8 @@ def _split(read: Pass) -> Split:
 def _not_compared(*sides: Split) -> Iterator[str]:
     if count := sum(int(np.count_nonzero(levels(side.hashes()) < PLAIN)) for side in sides):
         yield (
-            f"Of the two sources, {counted(count, 'samples')} could not be compared by content: "
-            "they cannot be read, or hold too little to be recognised."
+            f"Of the two sources, {counted(count, 'samples')} could not be compared by content, "
+            "being unreadable, or too small to be recognised."
         )
 
 
@@ -76,7 +76,7 @@ def _faults_of(others: list[Pass]) -> Iterator[Sign]:
     causes, epochs = others[0].reading.samples.causes, others[0].epochs
     bad = {position for group in causes.values() for position in group.positions}
     if count := max(len(bad), sum(epoch.failed for epoch in epochs)):
-        words = f"{count:,} samples or batches raised an error or broke their contract"
+        words = f"samples or batches raise an error or break their contract ({count:,} of them)"
         yield Sign("unread", f"In {OTHER}, {words}. Audit that too.")
     if (last := others[-1].reading).interrupted:
         words = f"The audit was interrupted while it read {OTHER}. {last.reason}"

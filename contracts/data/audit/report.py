@@ -247,6 +247,7 @@ def remarks(report: Report) -> Iterator[str]:
 
 def as_data(report: Report) -> dict[str, Any]:
     """The report in the types that JSON has."""
+    leaks = [one for one in report.findings if isinstance(one, Remark) and one.kind == "overlap"]
     return {
         "ok": report.ok,
         "checked": report.checked,
@@ -257,6 +258,7 @@ def as_data(report: Report) -> dict[str, Any]:
         "causes": [{**one._asdict(), "indices": list(one.indices)} for one in report.causes],
         "findings": report.findings,
         "warnings": [{"message": one, **vars(one)} for one in report.warnings],
+        "in_both": [i for one in leaks for i in one.indices],
         "files": report.files,
         "never_drawn": report.never_drawn,
         "sizes": {

@@ -213,7 +213,7 @@ def _ranges(own: Part, other: Part) -> tuple[str, str] | None:
     (low_a, high_a, signed_a, count_a), (low_b, high_b, signed_b, count_b) = seen
     is_apart = max(low_a - high_b, low_b - high_a) >= 3
     signed, unsigned = (signed_a, count_b) if own.low < 0 else (signed_b, count_a)
-    is_shifted = (own.low < 0) != (other.low < 0) and signed >= 0.5 and own.commonest("rank")
+    is_shifted = (own.low < 0) != (other.low < 0) and signed >= 0.25
     if is_apart or (is_shifted and (1 - min(signed, 0.999)) ** unsigned < _CHANCE):
         return f"{own.low:.4g} to {own.high:.4g}", f"{other.low:.4g} to {other.high:.4g}"
     return None
