@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import tensor_contracts as tc
 from tests.transparency.harness import Programs
 
 program = Programs(watchable=True)
@@ -486,3 +487,14 @@ def properties_and_a_condition_through_training_and_evaluation(run):
     with torch.no_grad():
         run.keep("without gradients", model(rows()))
         run.keep("evaluated", model.eval()(rows()))
+
+
+@program
+def data_that_was_audited_against_other_data(run):
+    x, y = torch.randn(24, 4), torch.arange(24) % 3
+    train_set = torch.utils.data.TensorDataset(x[:18], y[:18])
+    if run.way.uses_contracts:
+        assert tc.audit(train_set, against=(x[18:], y[18:])).ok
+    run.keep("data", [x, y, x.untyped_storage().resizable()])
+    batches = iter(torch.utils.data.DataLoader(train_set, 6, shuffle=True))
+    train(run, run.declare(Net(), **ROWS), lambda: next(batches)[0].clone())
