@@ -16,7 +16,7 @@ from tensor_contracts.enforce.clauses.unique import Unique
 from tensor_contracts.enforce.clauses.whole import Whole
 from tensor_contracts.enforce.clauses.within import Within
 from tensor_contracts.spec.nodes import TensorSpec
-from tensor_contracts.spec.sizes import Operation
+from tensor_contracts.spec.sizes import Operation, Size
 from tensor_contracts.spec.value_clauses import Clause
 from tensor_contracts.training.verify.pools import pool
 
@@ -52,7 +52,7 @@ def elements(
     unique = [x.axis for x, _ in given if isinstance(x, Unique) and x.fits_rank(len(shape))]
     bounded = [(clause, clause.guess_bounds(bounds)) for clause, bounds in given]
     ranges = [(clause, bounds) for clause, bounds in bounded if clause.ranges_to_draw(bounds)]
-    if unique and math.prod(shape):
+    if unique and 0 not in shape:
         array = _distinct(shape, dtype, whole, ranges, unique, random)
     elif ranges:
         array = _within(shape, dtype, whole, ranges, random, skewed)
@@ -171,8 +171,10 @@ def size_conditions(spec: TensorSpec) -> list[Operation]:
         x.intervals[0] for x in spec.clauses if isinstance(x, Within) and len(x.intervals) == 1
     ]
     for clause in (one for one in spec.clauses if isinstance(one, Unique)):
-        sizes = [spec.axes[axis].size or 1 for axis in clause.axes_spanned(len(spec.axes))]
-        count = functools.reduce(functools.partial(Operation, "*"), sizes, 1)
+        sizes: list[Size] = [
+            spec.axes[axis].size or 1 for axis in clause.axes_spanned(len(spec.axes))
+        ]
+        count: Size = functools.reduce(functools.partial(Operation, "*"), sizes, 1)
         for low, low_open, high, high_open in ranges:  # a row needs a value for each element
             needed = Operation("+", count, low_open + high_open - 1)
             conditions.append(Operation("<=", needed, Operation("-", high, low)))

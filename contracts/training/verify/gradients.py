@@ -120,8 +120,9 @@ def _models(runner: Runner, called: Any) -> list[_Model]:
 
 
 def _backward_of_model(runner: Runner, value: Any) -> Backward | None:
-    """What knows the weights of `value`, if that is a model."""
-    backward = (dry_run_of(value) or runner.dry_run).backward
+    """What knows the weights of `value`, if that is a model in the target's framework."""
+    dry_run = dry_run_of(value) or runner.dry_run
+    backward = dry_run.backward if dry_run.name == runner.dry_run.name else None
     return backward if backward is not None and backward.is_model(value) else None
 
 
