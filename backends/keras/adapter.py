@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from tensor_contracts.backends import registry
+from tensor_contracts.backends.protocols.rows import Rows
 from tensor_contracts.backends.protocols.tensors import RAGGED, Backend, Device, Facts, Unchecked
 from tensor_contracts.backends.unknown import Unknown
 
@@ -49,6 +50,9 @@ class Keras(Backend):
 
     def has_property(self, value: Any, word: str) -> bool:
         return True  # a placeholder stands for any tensor
+
+    def rows_of(self, value: Any, axis: int) -> Rows:
+        return Rows(())  # a placeholder has none
 
     def values_are(self, facts: Facts) -> str:
         return "absent"

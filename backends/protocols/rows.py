@@ -13,6 +13,7 @@ class Rows:
     """
 
     is_traced = False
+    can_be_printed = True  # whether a failure can show a row's number and length
 
     def __init__(self, lengths: Any, depth: int = 1) -> None:
         self._lengths, self.depth = lengths, depth

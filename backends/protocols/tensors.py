@@ -148,7 +148,7 @@ class Backend(GraphBackend):
 
     def rows_of(self, value: Any, axis: int) -> Rows:
         """The rows of an axis that is `RAGGED`. May raise `Unchecked`, as may their methods."""
-        return Rows(())  # a placeholder has none
+        raise Unchecked(f"there is no adapter that reads the rows of a {type(value).__name__}")
 
     def image_mode(self, value: Any) -> str:
         """The mode of an image, such as "RGB". Empty for a tensor that is no image."""

@@ -24,6 +24,7 @@ SYMBOLIC_OPERATORS: dict[str, Callable[..., Any]] = {
     "where": lambda condition, a, b: torch.sym_ite(condition, a, b),
 }
 _FLOAT4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _assert_async = optional("torch:_assert_async")
 
 
@@ -75,8 +76,8 @@ def compute(made: Any) -> Any:
     op = made[0]
     if op == "axis":
         return made[1].shape[made[2]]
-    if op == "size":
-        return made[1]
+    if op == "size":  # Dynamo traces a NumPy scalar too
+        return made[1] if isinstance(made[1], _NUMBERS) else torch.as_tensor(made[1])
     if op == "holds":
         return holds(_as_tensor(made[1]), made[2], compute(made[3]))
     args = [compute(arg) for arg in made[1:]]

@@ -66,6 +66,7 @@ class _JaggedRows(Rows):
 
 class _TracedRows(_JaggedRows):
     is_traced = True
+    can_be_printed = False
 
     def length(self, row: Any) -> Any:
         return Unknown(self.backend, "row", self.tensor, row)

@@ -35,6 +35,7 @@ def test_branch_follows_the_flag(run, tensor):
         run(lambda x, cov: predict(x, cov), tensor(3), tensor(3, 3))
 
 
+@pytest.mark.parametrize("mode", ["numpy", "torch-compile", "tf-unknown-sizes"], indirect=True)
 def test_result_follows_an_attribute_and_an_absent_argument(run, tensor):
     class Kernel:
         def __init__(self, diagonal):
@@ -194,6 +195,25 @@ def test_torch_compile_follows_an_attribute_that_changes():
         compiled(torch.ones(4, 2))
 
 
+@pytest.mark.parametrize("flag", [2, 0.0, np.True_, "", torch.nn.ReLU()], ids=repr)
+def test_torch_compile_takes_any_kind_of_flag(flag):
+    function = tc.contract("[2] if flag else [3]")(lambda x, flag: x + 1)
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
+    compiled(torch.ones(2 if flag else 3), flag)
+    with violation("x"):
+        compiled(torch.ones(3 if flag else 2), flag)
+
+
+def test_flag_may_come_through_kwargs():
+    function = tc.contract("[1] if causal else [2]")(lambda x, **options: x)
+    for _ in range(2):
+        function(z(2)), function(z(1), causal=True)
+        with violation("x", "shape", "branch for causal"):
+            function(z(2), causal=True)
+
+
+@pytest.mark.parametrize("mode", ["numpy", "torch-compile", "tf-unknown-rank"], indirect=True)
 def test_check_takes_its_flags_as_keywords(run, tensor):
     def body(x, y):
         dims = tc.Dims(full=False)

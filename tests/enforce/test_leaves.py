@@ -116,11 +116,18 @@ def test_leaf_may_be_a_structure():
         tc.check([(z(2), z(2)), (z(2), z(3))], pairs)
 
 
+def test_leaf_may_have_a_requirement():
+    pairs = tc.Each(tc.Spec(("[n]", "[n]"), require=lambda pair: pair[0] <= pair[1]), deep=True)
+    tc.check({"a": [(z(2), z(2))]}, pairs)
+    with violation("value['a'][0]", "require"):
+        tc.check({"a": [(z(2) + 1, z(2))]}, pairs)
+
+
 def test_what_is_no_tensor_fails_and_an_iterator_is_left_unread():
     stream = iter([z(2)])
     for _ in range(2):
         tc.check({"a": z(2), "empty": {}}, FLOATS), tc.check({}, FLOATS)
-        for other in ("text", stream, object(), torch.nn.ReLU()):
+        for other in ("text", stream, object(), torch.nn.ReLU(), jax.nn.relu):
             with violation("value['b']", "type", "not a tensor"):
                 tc.check({"a": z(2), "b": other}, FLOATS)
     assert len(list(stream)) == 1

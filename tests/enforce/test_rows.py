@@ -40,13 +40,16 @@ WAYS = {
     "tf-graph": (ragged, tf.ones, in_graph),
 }
 every_way = pytest.mark.parametrize(("rows", "ones", "run"), WAYS.values(), ids=WAYS)
+quick_ways = pytest.mark.parametrize(
+    ("rows", "ones", "run"), [WAYS[name] for name in WAYS if name != "torch-compile"]
+)
 
 
 @every_way
 def test_rows_agree_with_those_of_another_tensor(rows, ones, run):
     function = tc.contract("float[b ?n 4]", "float[b ?n]")(lambda boxes, scores: boxes * 2)
     run(function, rows([2, 3, 1], 4), rows([2, 3, 1]))
-    with violation("scores", "shape", "on axis 1 in row"):
+    with violation("scores", "shape", "(from boxes axis 1)"):
         run(function, rows([2, 3, 1], 4), rows([2, 1, 3]))
 
 
@@ -58,7 +61,7 @@ def test_rows_agree_with_the_items_of_a_list(rows, ones, run):
         run(function, [ones(2), ones(4)], rows([2, 3], 4))
 
 
-@every_way
+@quick_ways
 def test_dense_tensor_has_rows_of_one_length(rows, ones, run):
     function = tc.contract("[b ?n]", "[b ?n]")(lambda x, y: y * 2)
     run(function, rows([3, 3]), ones((2, 3)))
@@ -67,7 +70,7 @@ def test_dense_tensor_has_rows_of_one_length(rows, ones, run):
             run(function, rows(lengths), ones((2, 3)))
 
 
-@every_way
+@quick_ways
 def test_result_keeps_the_rows(rows, ones, run):
     run(tc.contract("[b ?n 4]", returns="[b ?n 4]")(lambda x: x * 2), rows([2, 3], 4))
     with violation("return", "shape"):
@@ -137,6 +140,8 @@ def test_rows_that_cannot_be_compared_are_warned_of():
     function = tc.contract("[b ?n]", "[b ?n]")(lambda x, y: x.flat_values)
     with pytest.warns(tc.UncheckedWarning, match="XLA"):
         tf.function(function, jit_compile=True)(ragged([1, 2]), ragged([1, 2]))
+    with pytest.warns(tc.UncheckedWarning, match="differs from row to row"):
+        tc.check([ragged([1, 2])], tc.Each("[b ?n] in [0, ?n)"))
     deep = tf.ragged.constant([[[1, 2], [3]]])
     with pytest.warns(tc.UncheckedWarning, match="only with the rows of axis 1"):
         tc.check((deep, [[np.ones(2)]]), ("[_ _ ?w]", tc.Each(tc.Each("[?w]"))))

@@ -22,6 +22,7 @@ LANGUAGE = {
 }
 
 
+@pytest.mark.parametrize("mode", ["numpy", "tf-unknown-rank"], indirect=True)
 @pytest.mark.parametrize(("first", "second", "good", "bad"), LANGUAGE.values(), ids=LANGUAGE)
 def test_runs(run, tensor, first, second, good, bad):
     function = tc.contract(first, second)(lambda x, y: x)

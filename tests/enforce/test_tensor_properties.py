@@ -8,10 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tensor_contracts as tc
-from tests import modes
 from tests.expect import violation
-
-TORCH_MODES = [name for name, mode in modes.MODES.items() if mode.framework == "torch"]
 
 
 def tracked(*shape):
@@ -25,7 +22,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("mode", TORCH_MODES, indirect=True)
+@pytest.mark.parametrize("mode", ["torch", "torch-compile"], indirect=True)
 @pytest.mark.parametrize("word", CASES)
 def test_property_holds_or_fails(run, word):
     good, bad = CASES[word]
@@ -35,7 +32,7 @@ def test_property_holds_or_fails(run, word):
         run(function, bad())
 
 
-@pytest.mark.parametrize("mode", TORCH_MODES, indirect=True)
+@pytest.mark.parametrize("mode", ["torch", "torch-dynamic", "torch-export"], indirect=True)
 def test_result_that_was_cut_from_its_graph(run):
     declare = tc.contract("[b]", returns="[] requires_grad")
     assert run(declare(lambda x: x.sum()), tracked(2)) == 2

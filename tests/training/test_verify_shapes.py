@@ -1,5 +1,6 @@
 """`verify` on conditions, several runs, rows, deep structures and PyTorch's properties."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -99,3 +100,19 @@ def test_properties():
         tc.verify(declare(lambda x, w: x.detach() @ w), backend="torch")
     with pytest.raises(ValueError, match="cannot make inputs.*x breaks 'requires_grad'"):
         tc.verify(declare(lambda x, w: x @ w), backend="numpy")
+
+
+def test_flag_of_a_function_with_no_declared_input_is_tried():
+    function = tc.contract(returns="[2 2] if full else [2]")(lambda full=False: np.ones(2))
+    with pytest.raises(tc.ContractError, match="full=True"):
+        tc.verify(function, backend="numpy")
+
+
+def test_input_of_a_keras_layer_follows_its_mode():
+    class Head(keras.layers.Layer):
+        @tc.contract("[b 2] if training else [b 3]")
+        def call(self, x, training=None):
+            return x
+
+    verified = tc.verify(Head())
+    assert any("training=True" in line for line in verified.tried) and not verified.notes

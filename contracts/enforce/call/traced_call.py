@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import types
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, Protocol
 
 from tensor_contracts.backends import containers, registry
@@ -188,6 +188,12 @@ def _under(key: Any, fields: list[Any]) -> tuple[Written, ...]:
     return tuple([form for name, form in fields if name == key])
 
 
+def _is_a_tensor(value: Any) -> bool:
+    # Dynamo cannot ask a symbolic number for an attribute.
+    is_a_number = isinstance(value, (int, float))
+    return not is_a_number and _tracer.is_plain(value) and hasattr(value, "shape")
+
+
 def _read(value: Any, use: str, steps: tuple[Any, ...]) -> Any:
     try:
         for step in steps:
@@ -196,7 +202,7 @@ def _read(value: Any, use: str, steps: tuple[Any, ...]) -> Any:
         return ("unreadable",)
     if use == ABSENCE:
         return None if value is None else True
-    if use == TRUTH and not (_tracer.is_plain(value) and hasattr(value, "shape")):
+    if use == TRUTH and not _is_a_tensor(value):
         return True if value else False  # noqa: SIM210 (Dynamo cannot call bool on all it can test)
     if use == "sizes" and isinstance(value, (tuple, list)):
         return ("tuple", tuple(value))
@@ -221,7 +227,8 @@ class _Object(types.SimpleNamespace):
 
 def _fields_of(cls: type) -> tuple[str, ...] | None:
     """The declared attributes of a class whose instances hold leaves; `None` for any other."""
-    has_parts = containers.kind_of_type(cls) in ("record", "object")
+    kind = containers.kind_of_type(cls)
+    has_parts = kind == "record" or (kind == "object" and not issubclass(cls, Callable))  # type: ignore[arg-type]
     names = sum(containers.declared_attributes(cls), ())
     return tuple(dict.fromkeys(names)) if has_parts and (names or cls.__dictoffset__) else None
 

@@ -130,7 +130,7 @@ class Matcher(PredicateMatcher):
         self._finish()
         if self.rows and not self.building:
             rows.compare_rows(self, bound, named_rows)
-            if len(self.violations) == 0:
+            if not self.violations:
                 self.settle()
         if self.waiting:
             self.settle_predicates()
@@ -221,7 +221,9 @@ class Matcher(PredicateMatcher):
             why = f"{guard.reason}. Any branch passes"
             self.skipped.append(Skipped("the condition in the spec of", seen, why))
         elif isinstance(guard, Unknown) and not self.building:
-            message = (f"{seen.place} fits only {nodes.show(node.inner)}, but the flags differ.",)
+            seen.declared = node.inner
+            wanted = f"{nodes.show(node.inner)}, the branch for {condition}"
+            message = (f"{seen.place} fits only {wanted}, and that condition is false.",)
             self.demand(guard, "shape", seen, message)
         self._walk(node.inner, seen.value, seen.place, node)
 

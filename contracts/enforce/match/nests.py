@@ -79,7 +79,7 @@ def _steps(value: Any) -> Iterable[tuple[tuple[str, Hashable], Any]] | None:
     if registry.is_tree_node(type(value)):  # whose static fields are no leaves
         children, _ = registry.trees().flatten(value, lambda part: part is not value)
         return [(trail[0], part) for trail, part in children]
-    if kind not in ("record", "object"):
+    if kind not in ("record", "object") or (kind == "object" and callable(value)):
         return None
     steps = [(("attribute", name), part) for name, part in parts_of(value, kind)]
     return steps if steps or kind == "record" else None
@@ -108,9 +108,8 @@ def _is_laid_out_like(node: Node, value: Any) -> bool:
         return bool(fitting) and all(fitting)
     if isinstance(node, nodes.TensorSpec):
         return _steps(value) is None
-    if isinstance(node, nodes.Required):  # the spec beside it tells
-        return False
     options = nodes.children(node)
     if not options or isinstance(node, nodes.Leaves):
         return not isinstance(node, nodes.Instance) or isinstance(value, node.of)
-    return any(_is_laid_out_like(option, value) for option in options)
+    join = all if isinstance(node, nodes.Both) else any
+    return join(_is_laid_out_like(option, value) for option in options)

@@ -94,7 +94,7 @@ def as_truth(value: Any) -> Any:
     """What `if value` would find: a bool, or an `Unknown`; else `Undecided` or `Unreadable`."""
     if isinstance(value, (bool, Unreadable)):
         return value
-    if isinstance(value, Unknown):  # a size, as in `if len(x)`
+    if isinstance(value, Unknown):  # a size, as in `if x.shape[0]`
         return apply("!=", value, 0)
     facts = None
     try:

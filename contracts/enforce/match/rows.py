@@ -6,7 +6,8 @@ has the same size. Rows take no part in the choice among alternatives, and are c
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from tensor_contracts.backends.protocols.rows import Rows
@@ -28,6 +29,7 @@ def compare_rows(state: MatchState, earlier_sizes: int, earlier_rows: int) -> No
         key = claim.seen.place.key(str(claim.axis.size))
         groups.setdefault(key, []).append((claim, number >= earlier_rows))
     items, awaited = _items_by_container(state), _awaited(state)
+    with_lists = _above([*sizes, *awaited])
     for key, claims in groups.items():
         assert isinstance(key, tuple)
         name, owner, position = key
@@ -45,8 +47,9 @@ def compare_rows(state: MatchState, earlier_sizes: int, earlier_rows: int) -> No
                     named.compare_item(sizes[item_key], row)
                 elif item_key in awaited and item_key not in sizes:
                     named.bind_item(item_key, row)
-            deeper = (k for k in sizes if isinstance(k, tuple) and k[:2] == key[:2])
-            if named.depth > 1 and any(_lies_beneath(k[2], position) for k in deeper):
+            if ragged and key in awaited and key not in sizes:
+                raise Unchecked("it differs from row to row, so the tensor cannot compute with it")
+            if key in with_lists and named.depth > 1:
                 raise Unchecked("a list is compared only with the rows of axis 1")
         except Unchecked as why:
             state.skipped.append(Skipped(f"the size {name} of", first.seen, str(why)))
@@ -68,8 +71,10 @@ def _awaited(state: MatchState) -> set[Hashable]:
     return {seen.place.key(name) for seen, size in waiting for name in names_in(size)}
 
 
-def _lies_beneath(inner: tuple[Hashable, ...], outer: tuple[Hashable, ...]) -> bool:
-    return len(inner) > len(outer) and inner[: len(outer)] == outer
+def _above(keys: Iterable[Hashable]) -> set[Hashable]:
+    """For each name of an item, its keys at every position that lies above the item."""
+    own = (key for key in keys if isinstance(key, tuple))
+    return {(name, owner, at[:depth]) for name, owner, at in own for depth in range(len(at))}
 
 
 def _rows_of(claim: Claim) -> Rows:
@@ -83,9 +88,15 @@ class _NamedRows:
 
     def __init__(self, state: MatchState, claim: Claim) -> None:
         self._state, self._claim, self._name = state, claim, claim.axis.size
-        self._rows = _rows_of(claim) if claim.actual is RAGGED else None
-        self.depth = 1 if self._rows is None else self._rows.depth
         self._origin = f"from {claim.seen.place} axis {show_sizes(claim.index)}"
+
+    @functools.cached_property
+    def _rows(self) -> Rows | None:
+        return _rows_of(self._claim) if self._claim.actual is RAGGED else None
+
+    @property
+    def depth(self) -> int:
+        return 1 if self._rows is None else self._rows.depth
 
     def compare_rows(self, claim: Claim) -> None:
         own, other, place = self._rows, _rows_of(claim), claim.seen.place
@@ -110,8 +121,7 @@ class _NamedRows:
 
     def bind_item(self, key: Hashable, row: int) -> None:
         """Give an item the size of its row, for its expressions and its bounds."""
-        is_there = self._rows is None or apply("<", row, self._rows.count) is not False
-        if is_there and self.depth == 1:
+        if self.depth == 1:
             binding = Binding(self._length(row), f"{self._origin}, row {row}")
             self._state.bindings.sizes[key] = binding
 
@@ -138,7 +148,10 @@ class _NamedRows:
     ) -> None:
         length = claim.actual if rows is None else rows.length(row)
         found = (f"{claim.seen.place} has size ", length, " on axis ", claim.index, " in row ", row)
-        message = (*found, f", but {self._name} = ", size, f" ({origin}).")
+        message: tuple[Any, ...] = (*found, f", but {self._name} = ", size, f" ({origin}).")
+        if rows is not None and not rows.can_be_printed:
+            other = f"another length than {self._name} ({origin})"
+            message = (f"{claim.seen.place} has a row on axis {claim.index} of {other}.",)
         self._demand(length, size, claim.seen, message, self._lacks(rows, row))
 
     def _demand(

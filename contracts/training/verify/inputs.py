@@ -161,12 +161,14 @@ class Inputs:
             for name, size in plan.sizes.items()
             if name in names.arguments or (name in slots and name not in (*names.all, *fixed))
         }
+        mode = self.target.training_keywords if plan.training else {}
+        self._choices |= {name: mode[name] for name in names.flags if name in mode}
         self.arguments |= {
             name: self._choices.get(name, usual)
             for name, usual in names.flags.items()
             if name in self._choices or self.target.is_required(name)
         }
-        self._reads |= flags_under(names, plan.choices)
+        self._reads |= flags_under(names, tuple(self._choices.items()))
         self._ragged = RaggedAxes(self.target.nodes.values(), dry_run)
         for name in self._in_order():
             if self._choices.get(name, True) is None:

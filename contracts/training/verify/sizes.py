@@ -107,6 +107,7 @@ class Names:
             return False
         hints = set(target.hints.get(name, ())) - {inspect.Parameter.empty}
         is_bool = type(target.parameters.defaults[name]) is bool or bool in hints
+        is_bool |= name in target.training_keywords
         return is_bool or (target.is_required(name) and not hints)
 
     def _add(self, name: str, many: bool = False) -> None:

@@ -211,7 +211,7 @@ class _Verification:
 
     def _with_choices(self, plan: Plan) -> None:
         absent = [name for name, option in plan.choices if option is None]
-        if set(absent) >= self.target.declaration.nodes.keys():
+        if absent and set(absent) >= self.target.declaration.nodes.keys():
             self.verified.notes.append(f"Not tried: {plan}, since no declared input would be left.")
             return
         names = " and ".join(n for n in absent if self.target.parameters.defaults[n] is None)
