@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from tensor_contracts.backends.call_context import building_graph
+from tensor_contracts.backends.notes import add_note
 from tensor_contracts.backends.private_names import optional
 from tensor_contracts.backends.tracing import machinery
 
+_KERAS_ERRORS = "keras.src.utils.traceback_utils"
 # What each framework raises when Python or NumPy asks for the elements of a traced tensor.
 _ERRORS_OF_A_TRACE = {
     "ConcretizationTypeError",
@@ -106,6 +109,15 @@ def is_tracing() -> bool:
         or ("jax" in modules and not _jax_is_eager()())
         or building_graph()
     )
+
+
+def add_origin(error: Exception, note: str) -> None:
+    """Add `note` to `error`. Keras makes a layer's error anew, and keeps only its message."""
+    add_note(error, note)
+    frames = traceback.walk_stack(sys._getframe())
+    if any(frame.f_globals.get("__name__") == _KERAS_ERRORS for frame, _ in frames):
+        if error.args and isinstance(error.args[0], str):
+            error.args = (f"{error.args[0]}\n{note}", *error.args[1:])
 
 
 def needs_elements(error: Exception) -> bool:

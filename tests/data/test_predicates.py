@@ -127,6 +127,8 @@ def test_a_pipeline_of_tensorflow_has_it_in_its_graph():
     assert len(list(rising.take(3))) == 3
     with violation("sample", says=["element] [3", "<lambda>(row)"]):
         list(rising)
+    with violation("sample", says="element] [3"):
+        list(rows.apply(tc.dataset(require=lambda row: row[0] <= row[1])))
 
 
 def test_a_hugging_face_dataset_keeps_it_until_a_column_is_taken():

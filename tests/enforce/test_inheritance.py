@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import pickle
-from typing import Annotated
+from typing import Annotated, Protocol, runtime_checkable
 
 import cloudpickle
 import numpy as np
@@ -241,6 +241,25 @@ def test_a_dataclass_that_is_made_anew_for_its_slots_passes_it_on():
 
     with violation("x", "rank"):
         Child().step(ROWS)
+
+
+def test_a_protocol_has_no_more_members_than_it_had():
+    @runtime_checkable
+    class Scorer(Protocol):
+        @tc.contract(x="[4]", inherit=True)
+        def score(self, x): ...
+
+    assert isinstance(type("Unrelated", (), {"score": max})(), Scorer)
+    with violation("x", "rank"):
+        type("Child", (Scorer,), {"score": lambda self, x: x})().score(ROWS)
+
+
+def test_a_module_that_has_no_forward_leaves_the_parameters_to_its_subclasses():
+    base = tc.contract("[b 4]", y="[b]", inherit=True)(type("Base", (nn.Module,), {}))
+    child = type("Child", (type("Between", (base,), {}),), {"forward": lambda self, x, y: x})()
+    child(ROWS, FLAT[:2])
+    with violation("y", "shape"):
+        child(ROWS, FLAT)
 
 
 def test_instances_and_classes_that_are_copied_keep_it():

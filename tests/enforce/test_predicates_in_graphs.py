@@ -155,6 +155,22 @@ def test_a_tape_watches_no_variable_that_only_it_reads(wrap):
         assert list(map(float, gradients(tf.ones(3)))) == [3]
 
 
+def test_a_session_runs_it_for_a_result_that_has_no_spec():
+    checked = tc.contract(require=lambda returns: corners(returns["boxes"]))(lambda x: {"boxes": x})
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        boxes = tf.compat.v1.placeholder(tf.float32)
+        result = checked(boxes)
+        session.run(result, {boxes: GOOD})
+        with violation("return"):
+            session.run(result, {boxes: BAD})
+
+
+def test_its_error_names_the_contract_though_keras_makes_it_anew():
+    layer = tc.contract(require=lambda inputs: 1 / 0)(keras.layers.Identity())
+    with pytest.raises(ZeroDivisionError, match="of the contract in Identity.call"):
+        layer(GOOD)
+
+
 def test_autograph_converts_one_that_branches_on_a_tensor():
     def ordered(low, high):
         return low < high and high < 9

@@ -10,6 +10,7 @@ from typing import Any
 
 from tensor_contracts.backends import deferral, tracing
 from tensor_contracts.backends.protocols.tensors import Unchecked
+from tensor_contracts.backends.registry import describe
 from tensor_contracts.backends.unknown import Deferred, GraphBackend, Unknown
 from tensor_contracts.backends.value_tests import ValueTest
 from tensor_contracts.enforce.clauses.clause import ValueClause
@@ -18,10 +19,10 @@ from tensor_contracts.enforce.declaration import Declaration
 from tensor_contracts.enforce.errors import (
     Violation,
 )
-from tensor_contracts.enforce.match import container_access
+from tensor_contracts.enforce.match import container_access, nests
 from tensor_contracts.enforce.match.match_state import Open
 from tensor_contracts.enforce.match.matcher import Matcher
-from tensor_contracts.enforce.match.places import Seen, join
+from tensor_contracts.enforce.match.places import Place, Seen, join
 from tensor_contracts.enforce.match.predicate_matcher import Waiting, what_is_unchecked
 from tensor_contracts.enforce.predicate_calls import PredicateCall
 from tensor_contracts.enforce.report.from_text import report_from
@@ -34,7 +35,7 @@ from tensor_contracts.enforce.report.record import Report, heading_for
 from tensor_contracts.enforce.report.unchecked import warn_unchecked
 from tensor_contracts.enforce.report.whereabouts import layer_in_a_graph, located, running_layer
 from tensor_contracts.enforce.settings import settings
-from tensor_contracts.spec.nodes import Node, Required, TensorSpec, show
+from tensor_contracts.spec.nodes import ANYTHING, Node, Required, TensorSpec, show
 from tensor_contracts.spec.sizes import Read
 
 
@@ -132,6 +133,8 @@ class Verdict:
             self.unanswered, matcher.waiting = matcher.waiting, []
         elif matcher.waiting:
             self._call_behind_the_gates(self._stand_ins(rows, shapes, roots, None))
+        if last and self.gates and self.declaration.predicates:
+            rows = [row for row in rows if row.value is not None] or _rows_of_leaves(roots)
         stand_ins = self._stand_ins(rows, shapes, roots, undo)
         if not last and self.declaration.after_the_body:
             self.arguments = {**self.arguments, **stand_ins}
@@ -267,6 +270,17 @@ class Verdict:
         notes, self._notes, self._announced = self._notes, [], True
         if notes:
             warn_unchecked(self.declaration, self.title(), notes)
+
+
+def _rows_of_leaves(roots: dict[str, Any]) -> list[Seen]:
+    """The tensors in values that have no spec. A graph may run only what they wait for."""
+    rows = []
+    for name, value in roots.items():
+        with contextlib.suppress(Unchecked):
+            for trail, leaf in nests.leaves_of(value):
+                if all(kind == "item" for kind, _ in trail):
+                    rows.append(Seen(Place(name, trail), ANYTHING, ANYTHING, leaf, describe(leaf)))
+    return rows
 
 
 def _what_is_checked(one: Open) -> str:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from tensor_contracts.backends import predicates, tracing
 from tensor_contracts.backends.device_errors import is_device_error
-from tensor_contracts.backends.notes import add_note
 from tensor_contracts.backends.protocols.tensors import Facts, Unchecked
 from tensor_contracts.backends.registry import describe
 from tensor_contracts.backends.unknown import Unknown
@@ -136,7 +135,7 @@ class PredicateMatcher(TensorMatcher):
         if isinstance(error, StopIteration):  # which would end the caller's loop in silence
             error, cause = RuntimeError("A requirement raised StopIteration."), error
             error.__cause__ = cause
-        add_note(error, note)
+        predicates.add_origin(error, note)
         return error  # type: ignore[no-any-return]
 
     def _naming(self, one: Waiting) -> str:

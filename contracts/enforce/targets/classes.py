@@ -61,9 +61,10 @@ def _on_method(
     cls: type, name: str, contract_arguments: ContractArguments, replace: bool, inherit: bool
 ) -> None:
     owner = heir_of(cls, getattr(cls, name))
-    class_dispatch.change_method(
-        cls, name, lambda method: on_function(method, contract_arguments, True, replace, owner)
-    )
+    if not (inherit and inheritance.is_a_placeholder(getattr(cls, name))):
+        class_dispatch.change_method(
+            cls, name, lambda method: on_function(method, contract_arguments, True, replace, owner)
+        )
     if replace:
         inheritance.revoke(cls, name)
     if inherit:

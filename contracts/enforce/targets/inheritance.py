@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import pkgutil
@@ -17,7 +18,6 @@ from tensor_contracts.enforce.targets.functions import DESCRIPTORS, on_function,
 from tensor_contracts.enforce.wrapper import own_contract, wrap
 from tensor_contracts.spec.errors import SpecError
 
-_HELD = "__tensor_legacies__"  # of a class: those that it has declared, or has taken on
 _WAITING = "__tensor_bequests__"
 _EXEMPT = "__tensor_exempt__"
 
@@ -26,7 +26,7 @@ class Legacy(NamedTuple):
     """A contract that every override of the method `name` is put under."""
 
     name: str
-    arguments: ContractArguments  # with the overridden function
+    arguments: ContractArguments  # with the overridden function, unless that names no parameter
 
 
 def on_method(target: Any, contract_arguments: ContractArguments, replace: bool) -> Any:
@@ -46,18 +46,33 @@ def on_method(target: Any, contract_arguments: ContractArguments, replace: bool)
 
 def from_class(cls: type, name: str, contract_arguments: ContractArguments) -> None:
     """Have the subclasses of `cls` inherit the contract that its method `name` was just given."""
-    function = _function_in(class_dispatch.original_method(cls, name))
+    method = class_dispatch.original_method(cls, name)
+    function = None if is_a_placeholder(method) else _function_in(method)
     _bequeath(cls, Legacy(name, contract_arguments._replace(overridden=function)))
+
+
+def is_a_placeholder(method: Any) -> bool:
+    """Whether `method` only raises and names no parameter, as the `forward` of `nn.Module`.
+
+    A contract is then about the parameters of each override.
+    """
+    if not inspect.isfunction(method) or own_contract(method) is not None:
+        return False
+    code = inspect.unwrap(method).__code__
+    takes_anything = code.co_argcount == 1 and code.co_flags & inspect.CO_VARARGS
+    returns = any(step.opname.startswith("RETURN") for step in dis.get_instructions(code))
+    return bool(takes_anything) and not returns
 
 
 def revoke(cls: type, name: str) -> None:
     """Take the contracts that `cls` has passed on for its method `name` off its subclasses."""
-    ours = [one for one in vars(cls).get(_HELD, ()) if one.name == name and _is_from(cls, one)]
+    ours = [one for one in _held_by(cls) if one.name == name and _is_from(cls, one)]
     for heir in (cls, *_subclasses(cls)) if ours else ():
-        held = vars(heir).get(_HELD, ())
+        held = _held_by(heir)
         if heir is not cls and any(one in held for one in ours):
             class_dispatch.change_method(heir, name, functools.partial(_without, legacies=ours))
-        setattr(heir, _HELD, tuple(one for one in held if one not in ours))
+        if held:
+            _listen(heir).held = tuple(one for one in held if one not in ours)
 
 
 def exempt(checked: Any) -> None:
@@ -106,8 +121,7 @@ class _Bequests(list[tuple[Legacy, Any]]):
 
 
 def _bequeath(cls: type, legacy: Legacy) -> None:
-    setattr(cls, _HELD, (*vars(cls).get(_HELD, ()), legacy))
-    _listen(cls)
+    _listen(cls).held = (*_held_by(cls), legacy)
     for heir in _subclasses(cls):
         _take_on(heir)
 
@@ -122,9 +136,16 @@ def _subclasses(cls: type) -> Iterator[type]:
     return iter(sorted(found, key=lambda one: len(one.__mro__)))
 
 
-def _listen(cls: Any) -> None:
-    if _hook_of(cls) is None:
-        cls.__init_subclass__ = classmethod(_SubclassHook(vars(cls).get("__init_subclass__")))
+def _listen(cls: Any) -> _SubclassHook:
+    if (hook := _hook_of(cls)) is None:
+        hook = _SubclassHook(vars(cls).get("__init_subclass__"))
+        cls.__init_subclass__ = classmethod(hook)
+    return hook
+
+
+def _held_by(cls: type) -> tuple[Legacy, ...]:
+    hook = _hook_of(cls)
+    return () if hook is None else hook.held
 
 
 def _hook_of(cls: type) -> _SubclassHook | None:
@@ -133,10 +154,15 @@ def _hook_of(cls: type) -> _SubclassHook | None:
 
 
 class _SubclassHook:
-    """The `__init_subclass__` of a class, around its `own`. Pickles by value name this class."""
+    """The `__init_subclass__` of a class, around its `own`. Pickles by value name this class.
+
+    `held` has the contracts that the class has declared or taken on. As an attribute of the class
+    they would be one more member of a `Protocol`.
+    """
 
     def __init__(self, own: Any) -> None:
         self.own = own
+        self.held: tuple[Legacy, ...] = ()
 
     def __call__(self, cls: Any, /, **options: Any) -> None:
         if self.own is not None:
@@ -152,13 +178,13 @@ def _take_on(cls: type) -> None:
     """Put the methods of `cls` under each contract of its bases that they are not yet under."""
     if "__init_subclass__" in vars(cls):  # which may not call that of its base
         _listen(cls)
-    legacies = [one for base in cls.__mro__[:0:-1] for one in vars(base).get(_HELD, ())]
+    legacies = [one for base in cls.__mro__[:0:-1] for one in _held_by(base)]
     for legacy in dict.fromkeys(legacies):
         definer = next((one for one in cls.__mro__ if legacy.name in vars(one)), None)
-        if definer is None or legacy in vars(definer).get(_HELD, ()):
+        if definer is None or legacy in _held_by(definer):
             continue
         method = class_dispatch.original_method(cls, legacy.name)
-        if getattr(_beneath_descriptor(method), _EXEMPT, False):
+        if getattr(_beneath_descriptor(method), _EXEMPT, False) or is_a_placeholder(method):
             continue
         is_a_method = callable(method) and hasattr(type(method), "__get__")
         if not (is_a_method or isinstance(method, DESCRIPTORS)):
@@ -168,12 +194,12 @@ def _take_on(cls: type) -> None:
         change = functools.partial(on_function, contract_arguments=legacy.arguments, is_method=True)
         class_dispatch.change_method(cls, legacy.name, change)
         # The method may be that of a mixin, and so be under the mixin's contracts too.
-        taken = [one for one in vars(definer).get(_HELD, ()) if one.name == legacy.name]
-        setattr(cls, _HELD, tuple(dict.fromkeys([*vars(cls).get(_HELD, ()), *taken, legacy])))
+        taken = [one for one in _held_by(definer) if one.name == legacy.name]
+        _listen(cls).held = tuple(dict.fromkeys([*_held_by(cls), *taken, legacy]))
 
 
 def _is_from(cls: type, legacy: Legacy) -> bool:
-    return not any(legacy in vars(base).get(_HELD, ()) for base in cls.__mro__[1:])
+    return not any(legacy in _held_by(base) for base in cls.__mro__[1:])
 
 
 def _without(method: Any, legacies: list[Legacy]) -> Any:
