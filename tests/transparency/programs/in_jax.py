@@ -39,6 +39,15 @@ def checkpointed_scan_under_jit(run):
 
 
 @program
+def predicate_whose_own_gradient_is_not_finite(run):
+    def energy(x):
+        return jnp.tanh(x).sum()
+
+    energy = run.declare(energy, "float32[3 4]", require=lambda x: jnp.linalg.norm(x - x) == 0)
+    call_twice(run, jax.jit(jax.grad(energy)))
+
+
+@program
 def custom_gradient_mapped_over_samples(run):
     @jax.custom_jvp
     def rounded(x):

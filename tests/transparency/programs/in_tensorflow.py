@@ -42,6 +42,12 @@ def stateful_module_under_a_tape(run):
 
 
 @program
+def predicate_that_reads_a_weight_in_a_graph(run):
+    model = run.declare(Net(), **ROWS, require=lambda self, x: tf.math.is_finite(x @ self.weight))
+    call_thrice(run, tf.function(lambda x: descend(model, x), [tf.TensorSpec([None, None])]))
+
+
+@program
 def graph_with_unknown_sizes(run):
     @tf.function(input_signature=[tf.TensorSpec([None, None])])
     def step(x):

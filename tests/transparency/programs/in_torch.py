@@ -229,6 +229,26 @@ def reentrant_checkpointing(run):
 
 
 @program
+def predicates_and_an_inherited_contract_in_a_checkpoint(run):
+    class Block(nn.Module):
+        def forward(self, x, **options):
+            return x
+
+    class Squashing(Block):
+        def forward(self, features, **options):
+            return (features * options["gain"]).tanh()
+
+    require = [lambda x: x.square().sum(1).sqrt() >= 0, lambda returns: returns.abs() <= 1]
+    if run.way.uses_contracts:
+        tc.contract("float[b 8]", gain="float[]", require=require, inherit=True)(Block)
+    layer = Apply(
+        lambda self, x: checkpoint(self.block, x, gain=2.0, use_reentrant=False), block=Squashing()
+    )
+    bounded = {"require": lambda self, returns: returns @ self.last.weight < 1e9}
+    train(run, run.declare(Net(layer), **ROWS, **bounded))
+
+
+@program
 def gradients_from_several_threads(run):
     def step(run, model, x):
         def gradients(part):
