@@ -62,7 +62,7 @@ class Predicate:
         if _copying.is_running or _pickles_by_name(_beneath_partials(self.function)):
             return Predicate, (self.function,)
         try:
-            import cloudpickle
+            import cloudpickle  # type: ignore[import-untyped,import-not-found,unused-ignore]
         except ImportError:
             raise pickle.PicklingError(
                 f"The requirement {self.name} has no name to be pickled by. Define it with def at "
@@ -106,7 +106,7 @@ def _pickles_by_name(function: Any) -> bool:
         return False
 
 
-def read_require(require: object) -> Requirements:
+def read_require(require: Any) -> Requirements:
     """The texts and the predicates in the value of a `require=`."""
     listed = () if require is None else require if isinstance(require, (list, tuple)) else [require]
     for one in listed:

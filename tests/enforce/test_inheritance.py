@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import tensor_contracts as tc
+from tests.enforce.test_predicates import IN_EACH_KIND_OF_RUN
 from tests.expect import violation
 
 ROWS, FLAT = np.ones((2, 4), "float32"), np.ones(4, "float32")
@@ -42,6 +43,7 @@ class PassingOn(Summing):
 
 
 @pytest.mark.parametrize(("cls", "name"), [(Summing, "x"), (Renaming, "rows")])
+@IN_EACH_KIND_OF_RUN
 def test_an_override_is_held_to_the_contract(run, tensor, cls, name):
     method = cls().forward
     run(lambda x: method(x), tensor(2, 4))

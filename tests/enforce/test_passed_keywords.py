@@ -8,6 +8,7 @@ from torch import nn
 
 import tensor_contracts as tc
 from tensor_contracts.enforce.match.matcher import Matcher
+from tests.enforce.test_predicates import IN_EACH_KIND_OF_RUN
 from tests.expect import violation
 
 
@@ -15,6 +16,7 @@ def generate(inputs=None, mask=None, **kwargs):
     return kwargs.get("input_ids", inputs)
 
 
+@IN_EACH_KIND_OF_RUN
 def test_it_is_checked_with_the_rest_of_the_call(run, tensor):
     checked = tc.contract(mask="[b t]", input_ids="[b t]")(generate)
 
@@ -26,6 +28,7 @@ def test_it_is_checked_with_the_rest_of_the_call(run, tensor):
         run(call, tensor(2, 3), tensor(2, 4))
 
 
+@IN_EACH_KIND_OF_RUN
 def test_one_that_is_absent_or_none_is_not_checked(run, tensor):
     checked = tc.contract(input_ids="int[b t]", require=lambda input_ids: input_ids.ndim == 5)(
         generate
@@ -34,6 +37,7 @@ def test_one_that_is_absent_or_none_is_not_checked(run, tensor):
     run(lambda x: checked(x, input_ids=None) or x, tensor(2))
 
 
+@IN_EACH_KIND_OF_RUN
 def test_a_spec_reads_it_and_a_function_takes_it(run, tensor):
     def few(beams, limit=4):
         return beams <= limit

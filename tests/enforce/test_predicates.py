@@ -23,6 +23,11 @@ GOOD = np.array([[0, 0, 2, 2], [1, 1, 3, 4], [2, 0, 5, 1]], "float32")
 BAD = np.array([[0, 0, 2, 2], [1, 1, 3, 4], [2, 3, 5, 1]], "float32")
 
 
+IN_EACH_KIND_OF_RUN = pytest.mark.parametrize(
+    "mode", ["numpy", "torch-compile", "tf-unknown-rank", "jax-jit"], indirect=True
+)
+
+
 def corners(boxes):
     return boxes[:, 2:] > boxes[:, :2]
 
@@ -55,6 +60,7 @@ def test_a_function_of_the_arguments_holds(mode):
     passes_and_fails(mode, tc.contract("float[n 4]", require=["n > 0", corners])(same), "boxes")
 
 
+@IN_EACH_KIND_OF_RUN
 def test_a_function_of_the_result_holds(mode):
     def no_lower(boxes, returns):
         return returns[:, 3] > boxes[:, 1]
@@ -63,11 +69,13 @@ def test_a_function_of_the_result_holds(mode):
     passes_and_fails(mode, checked, "return", "no_lower")
 
 
+@IN_EACH_KIND_OF_RUN
 def test_the_function_of_a_spec_holds_inside_a_structure(mode):
     checked = tc.contract(tc.Each({"boxes": BOXES | None}))(lambda targets: targets[1]["boxes"])
     passes_and_fails(mode, lambda x: checked([{}, {"boxes": x}]), "targets[1]['boxes']")
 
 
+@IN_EACH_KIND_OF_RUN
 def test_the_function_of_a_spec_holds_in_check(mode):
     passes_and_fails(mode, lambda boxes: tc.check(boxes, BOXES, name="found"), "found")
 
@@ -82,6 +90,7 @@ def test_it_runs_only_once_the_shapes_have_passed(mode):
         mode.run(checked, mode.convert(GOOD), mode.tensor(2))
 
 
+@IN_EACH_KIND_OF_RUN
 def test_the_text_of_a_spec_compares_sizes(run, tensor):
     wide = tc.contract(tc.Spec("float[h w]", require="h <= w"))(same)
     run(wide, tensor(2, 3))
@@ -314,6 +323,18 @@ def test_a_function_chooses_among_alternatives():
     with violation("value", "require"):
         tc.check(BAD * 9, spec)
     assert len(calls) == 5
+
+
+def test_an_argument_that_the_body_spoils_is_judged_anew_as_the_result():
+    spec = BOXES | tc.Spec("[n 4]", require=lambda x: x < 0)
+
+    @tc.contract(spec, returns=spec)
+    def spoil(boxes):
+        boxes[:] = BAD
+        return boxes
+
+    with violation("return", "require"):
+        spoil(GOOD.copy())
 
 
 def test_a_spec_with_a_function_is_an_annotation_and_prints_as_code():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -35,7 +34,7 @@ from tensor_contracts.enforce.report.record import Report, heading_for
 from tensor_contracts.enforce.report.unchecked import warn_unchecked
 from tensor_contracts.enforce.report.whereabouts import layer_in_a_graph, located, running_layer
 from tensor_contracts.enforce.settings import settings
-from tensor_contracts.spec.nodes import ANYTHING, Node, Required, TensorSpec, show
+from tensor_contracts.spec.nodes import ANYTHING, Node, Required, show
 from tensor_contracts.spec.sizes import Read
 
 
@@ -50,13 +49,9 @@ class _Deferring(Matcher):
         self, seen: Seen, clause: ValueClause, bounds: tuple[Any, ...], test: ValueTest
     ) -> bool:
         assert seen.facts is not None
-        origin: Postponed | PostponedAnswer
-        if isinstance(clause, Truth):
-            row = dataclasses.replace(seen, facts=None)  # which keeps no tensor alive
-            origin = PostponedAnswer(self.declaration, self.title(), row, clause)
-        else:
-            assert isinstance(seen.node, TensorSpec)
-            origin = Postponed(self.declaration, self.title(), seen.place, seen.node, clause)
+        kind = PostponedAnswer if isinstance(clause, Truth) else Postponed
+        spec: Any = seen.node
+        origin = kind(self.declaration, self.title(), seen.place, spec, clause)
         self.suits_the_fast_path &= origin.suits_the_fast_path
         if self.taker.is_full:
             self.suits_the_fast_path = False
@@ -153,6 +148,7 @@ class Verdict:
             for backend, gate in self.gates.items():
                 stack.enter_context(backend.behind(gate) or contextlib.nullcontext())
             self.matcher.call_predicates(stand_ins)
+            self.matcher.forget_outcomes()
             self._act()
 
     def _act(self) -> dict[Seen, dict[int | str, int]]:

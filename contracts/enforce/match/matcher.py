@@ -132,7 +132,7 @@ class Matcher(PredicateMatcher):
             rows.compare_rows(self, bound, named_rows)
             if not self.violations:
                 self.settle()
-        if self.waiting:
+        if self.waiting or self._outcomes:
             self.settle_predicates()
 
     def _finish(self) -> None:

@@ -89,8 +89,12 @@ class PredicateMatcher(TensorMatcher):
             del self.waiting[since:]
         elif tracing.outbox.checks is None and not self.open[first_open:]:
             self.call_predicates({}, since)
-        if mark is None:  # the values may change before the next `run`
-            self._outcomes = handed_over.outcomes = None
+        if mark is None:
+            self.forget_outcomes()
+
+    def forget_outcomes(self) -> None:
+        """The values may change before the next `run`, so no answer holds beyond this one."""
+        self._outcomes = handed_over.outcomes = None
 
     def call_predicates(self, stand_ins: Mapping[str, Any], since: int = 0) -> None:
         """Call those that wait. `stand_ins` has arguments to use in place of the originals."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensor_contracts.backends.digest import Digest
@@ -22,41 +21,6 @@ from tensor_contracts.enforce.report.record import Report
 from tensor_contracts.enforce.report.whereabouts import Whereabouts, placed
 from tensor_contracts.enforce.settings import settings
 from tensor_contracts.spec.nodes import TensorSpec
-
-
-class PostponedAnswer(NamedTuple):
-    """A `deferral.Origin` for the answer of a predicate, whose row is `seen`."""
-
-    declaration: Declaration
-    title: str
-    seen: Seen
-    clause: Truth
-
-    suits_the_fast_path = False
-
-    def fail(
-        self,
-        facts: Facts,
-        test: ValueTest,
-        bounds: tuple[Any, ...],
-        digest: Digest | None,
-        layer: str | None,
-        step: int,
-    ) -> None:
-        def report() -> Report:
-            matcher, seen = (
-                Matcher(self.declaration, {}, False, False),
-                replace(self.seen, facts=facts),
-            )
-            found = None if facts.value is None else find_bad_values(facts, test)
-            matcher.seen.append(seen)
-            matcher.add_false_answer(
-                seen, self.clause, self.clause.explain(found) if found else "False"
-            )
-            return placed(report_of(matcher, self.title), Whereabouts(layer, step))
-
-        place = self.title, self.seen.place.root, self.seen.node, "require"
-        raise_or_warn(settings.mode, report, [place], self.declaration.warned)
 
 
 class Postponed(NamedTuple):
@@ -108,4 +72,24 @@ class Postponed(NamedTuple):
         else:
             sentence = f"{seen.place} has values that fail: {wanted}."
             matcher.add_violation("value", seen, sentence, wanted)
+        return matcher
+
+
+class PostponedAnswer(Postponed):
+    """The same for the answer of a predicate. Its `spec` is the `Required` of that predicate."""
+
+    @property
+    def suits_the_fast_path(self) -> bool:
+        return False
+
+    def _match(
+        self, facts: Facts, test: ValueTest, bounds: tuple[Any, ...], digest: Digest | None
+    ) -> Matcher:
+        assert isinstance(self.clause, Truth)
+        matcher = Matcher(self.declaration, {}, False, False)
+        seen = Seen(self.place, self.spec, self.spec, None, facts)
+        matcher.seen.append(seen)
+        found = None if facts.value is None else find_bad_values(facts, test)
+        actual = "False" if found is None else self.clause.explain(found)
+        matcher.add_false_answer(seen, self.clause, actual)
         return matcher

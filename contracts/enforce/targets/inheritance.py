@@ -128,9 +128,11 @@ def _bequeath(cls: type, legacy: Legacy) -> None:
 
 def _subclasses(cls: type) -> Iterator[type]:
     """All of them, each after its bases."""
-    found, waiting = {}, [cls]
+    found: dict[type, None] = {}
+    waiting = [cls]
     while waiting:
-        new = [one for one in type.__subclasses__(waiting.pop()) if one not in found]
+        children: list[type] = type.__subclasses__(waiting.pop())
+        new = [one for one in children if one not in found]
         found |= dict.fromkeys(new)
         waiting += new
     return iter(sorted(found, key=lambda one: len(one.__mro__)))
