@@ -13,10 +13,8 @@ _MAX_CUTS = 16
 def check_causality(runner: Runner, passed: Trial, name: str) -> str:
     """Keep the first positions, change the later ones, and compare. Gives what was shown."""
     change = PartialChange(runner, passed, "causal", name, every_axis=True)
-    if not isinstance(change.count, int) or change.count < 2:
-        raise ValueError(f"causal needs two positions or more, but {name} is {change.count}.")
     try:
-        change.begin()
+        change.begin("positions")
         for cut in _cuts(change.count):
             if (leak := change.leak_into(range(cut))) is not None:
                 raise _report(change.title, passed, name, cut, *leak).error()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -171,10 +170,9 @@ def size_conditions(spec: TensorSpec) -> list[Operation]:
         x.intervals[0] for x in spec.clauses if isinstance(x, Within) and len(x.intervals) == 1
     ]
     for clause in (one for one in spec.clauses if isinstance(one, Unique)):
-        sizes: list[Size] = [
-            spec.axes[axis].size or 1 for axis in clause.axes_spanned(len(spec.axes))
-        ]
-        count: Size = functools.reduce(functools.partial(Operation, "*"), sizes, 1)
+        count: Size = 1
+        for axis in clause.axes_spanned(len(spec.axes)):
+            count = Operation("*", count, spec.axes[axis].size or 1)
         for low, low_open, high, high_open in ranges:  # a row needs a value for each element
             needed = Operation("+", count, low_open + high_open - 1)
             conditions.append(Operation("<=", needed, Operation("-", high, low)))

@@ -11,10 +11,8 @@ from tensor_contracts.training.verify.trials import Runner, Trial
 def check_independence(runner: Runner, passed: Trial, name: str) -> str:
     """Keep one sample, change all the others, and compare. Gives what was shown, in words."""
     change = PartialChange(runner, passed, "independent", name, every_axis=False)
-    if not isinstance(change.count, int) or change.count < 2:
-        raise ValueError(f"independent needs two samples or more, but {name} is {change.count}.")
     try:
-        change.begin()
+        change.begin("samples")
         for index in (0, change.count - 1):
             if (leak := change.leak_into(range(index, index + 1))) is not None:
                 raise _report(change.title, passed, name, index, *leak).error()

@@ -53,8 +53,13 @@ class PartialChange:
         self._unchecked: dict[str, None] = {}
         self._is_seeded = False
 
-    def begin(self) -> None:
-        """Make the run that the others are compared with. May raise `NotComparable`."""
+    def begin(self, noun: str) -> None:
+        """Make the run that the others are compared with. May raise `NotComparable`.
+
+        `noun` is what lies along the axis, such as "samples".
+        """
+        if not isinstance(self.count, int) or self.count < 2:
+            raise ValueError(f"{self._option} needs two {noun} or more, but it has {self.count}.")
         everything = range(self.count)
         self._usual = self._run(None)
         if not self._parts(self._usual, everything):
