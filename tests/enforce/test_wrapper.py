@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import gc
+import inspect
+import os
 
 import numpy as np
 import pytest
@@ -86,6 +88,13 @@ def test_lightning_saves_the_hyperparameters_of_a_subclass(decorate):
         assert dict(Parent(ROW).hparams) == {"rate": 0.1}
     with violation("x"):
         Child(np.ones((2, 2)))
+
+
+def test_decorator_above_finds_the_folder_in_the_name_of_the_source_file():
+    function = on_rows(lambda x: x)
+    for _ in range(2):  # before and after the wrapper has a fast path
+        assert inspect.getsourcefile(function).split(os.sep)[-3:-1] == ["tests", "enforce"]
+        function(ROW)
 
 
 class Halve:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -29,7 +30,11 @@ class WrapperFunction:
             declared.form,
             is_init=getattr(original, "__name__", None) == "__init__",
         )
-        self._first_code = self._named(wrapper_source.first_code(self.shape, declared.title))
+        # A decorator above may look for the function's folder in the name of the wrapper's file, as
+        # transformers' auto_docstring does.
+        home = getattr(getattr(inspect.unwrap(original), "__code__", None), "co_filename", None)
+        self._title = declared.title if home is None else f"{declared.title} in {home}"
+        self._first_code = self._named(wrapper_source.first_code(self.shape, self._title))
         # In any globals but the function's own, Dynamo and TorchScript lose their way.
         scope = getattr(original, "__globals__", None) or globals()
         self.function: Any = types.FunctionType(
@@ -39,7 +44,7 @@ class WrapperFunction:
 
     def swap_code(self, fast_path: list[str]) -> None:
         """Have the wrapper run these lines before it asks the matcher."""
-        code = self._named(wrapper_source.fast_code(self.shape, self._declared.title, fast_path))
+        code = self._named(wrapper_source.fast_code(self.shape, self._title, fast_path))
         fingerprints.hash_as(code, self._first_code)
         self.function.__code__ = code
 
