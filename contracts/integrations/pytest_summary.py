@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
@@ -17,6 +19,7 @@ from tensor_contracts.spec.nodes import ANYTHING
 
 _MAX_LISTED = 20
 _KEY = "tensor_contracts"
+_NO_CONTRACT = "No contract (tensor-contracts infer can write them):"
 
 
 class Summary:
@@ -26,7 +29,7 @@ class Summary:
         # By title, since a nested function gets a new contract each time that it is defined.
         self._contracts: dict[str, wrapper.Contract] = {}
         self._found: dict[str, set[str]] = {
-            key: set() for key in ("ran", "declared", "unchecked", "imported")
+            key: set() for key in ("ran", "declared", "unchecked", "imported", "entries", "held")
         }
         wrapper.observers.append(self._observe)
 
@@ -44,6 +47,7 @@ class Summary:
 
     def _count(self, title: str) -> None:
         contract = self._contracts[title]
+        self._found["held"].add(_title_of_method(contract.function))
         surely_checks = contract.arguments.types or not contract.arguments.implicit
         if contract.called:
             declaration = contract.declaration
@@ -58,6 +62,8 @@ class Summary:
             self._count(title)
         self._found["unchecked"].update(hooked.unchecked)
         self._found["imported"].update(name for name in self._hook.packages if name in sys.modules)
+        modules = [module for name, module in list(sys.modules.items()) if self._hook.covers(name)]
+        self._found["entries"].update(title for one in modules for title in _undeclared_in(one))
         output = getattr(session.config, "workeroutput", None)  # in a worker of pytest-xdist
         if output is not None:
             output[_KEY] = {key: list(found) for key, found in self._found.items()}
@@ -78,6 +84,7 @@ class Summary:
             ("Never imported:", set(self._hook.packages) - self._found["imported"]),
             ("Never called:", never),
             ("Not checked:", unchecked if verbose else _with_one_note_on_callables(unchecked)),
+            (_NO_CONTRACT, self._found["entries"] - self._found["held"]),
         ):
             shown = sorted(lines)[: None if verbose else _MAX_LISTED]
             if lines:
@@ -86,6 +93,25 @@ class Summary:
                 write(f"  {line}")
             if len(lines) > len(shown):
                 write(f"  ... and {len(lines) - len(shown)} more (-v lists all)")
+
+
+def _title_of_method(function: Any) -> str:
+    return f"{getattr(function, '__module__', '')}.{title_of(inspect.unwrap(function))}"
+
+
+def _undeclared_in(module: Any) -> Iterator[str]:
+    """The `forward` and `call` methods that the module's classes define with no contract."""
+    waiting, seen = [module], set()
+    while waiting:
+        for member in list(getattr(waiting.pop(), "__dict__", {}).values()):
+            is_own_class = issubclass(type(member), type) and member.__module__ == module.__name__
+            if is_own_class and member not in seen:
+                seen.add(member)
+                waiting.append(member)
+                for method in (vars(member).get(name) for name in ("forward", "call")):
+                    is_abstract = getattr(method, "__isabstractmethod__", False)
+                    if callable(method) and not is_abstract and not wrapper.contract_of(method):
+                        yield _title_of_method(method)
 
 
 def _with_one_note_on_callables(lines: set[str]) -> set[str]:

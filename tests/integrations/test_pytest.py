@@ -93,6 +93,38 @@ def test_specs_inside_callable_are_one_note_and_pass_with_warnings_as_errors(run
     assert run("--tensor-contracts=shop", "-v").stdout.count("inside Callable") == 3
 
 
+def test_summary_lists_the_forward_and_call_methods_that_have_no_contract(run, tmp_path):
+    (tmp_path / "src/shop/nets.py").write_text(
+        "import abc, tensor_contracts as tc\n"
+        "from shop.ops import Vector\n"
+        "class Bare:\n"
+        "    def forward(self, x): ...\n"
+        "    class Inner:\n"
+        "        def call(self, x: int): ...\n"
+        "class Heir(Bare): ...\n"
+        "class Annotated:\n"
+        "    def forward(self, x: Vector): ...\n"
+        "@tc.contract('[n]')\n"
+        "class Declared:\n"
+        "    def call(self, x): ...\n"
+        "class Base(abc.ABC):\n"
+        "    @abc.abstractmethod\n"
+        "    def forward(self, x): ...\n"
+        "class ByInstance:\n"
+        "    def forward(self, x): ...\n"
+        "    def __call__(self, x): return self.forward(x)\n"
+        "held = tc.contract('[n]')(ByInstance())\n"
+    )
+    (tmp_path / "conftest.py").write_text("import shop.nets")
+    listed = (
+        "No contract (tensor-contracts infer can write them):\n"
+        "  shop.nets.Bare.Inner.call (nets.py:6)\n"
+        "  shop.nets.Bare.forward (nets.py:4)\n="
+    )
+    assert listed in run("--tensor-contracts=shop").stdout
+    assert listed in run("--tensor-contracts=shop", "-p", "xdist.plugin", "-n", "2").stdout
+
+
 def test_workers_add_up(run):
     assert SUMMARY in run("--tensor-contracts=shop", "-p", "xdist.plugin", "-n", "2").stdout
 
