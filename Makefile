@@ -5,13 +5,14 @@ BIN = $(VENV)/bin
 OLDEST_PYTHON ?= python3.10
 FUZZ_SECONDS ?= 300
 GPFLOW = gpflow==2.10.0
+KERAS_HUB = keras-hub==0.32.0
 WORKERS ?= 2
 PYTEST = -m pytest -q -n $(WORKERS) --dist loadfile
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 export PIP_DISABLE_PIP_VERSION_CHECK = 1
 
-.PHONY: demo quick test lint bench notebooks test-long test-oldest fuzz architectures gpflow
+.PHONY: demo quick test lint bench notebooks test-long test-oldest fuzz architectures gpflow keras-project
 
 demo: $(VENV)/.demo
 	$(BIN)/tensor-contracts watch examples/train.py; test $$? = 1
@@ -48,6 +49,12 @@ gpflow: $(VENV)/.dev
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	$(BIN)/python -m pip download -q --no-deps --only-binary :all: -d "$$folder" $(GPFLOW) && \
 	$(BIN)/python -m tests.migration.gpflow "$$folder"
+
+# Infers contracts for the layers of KerasHub, which it downloads, and seeds faults into their calls.
+keras-project: $(VENV)/.dev
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	$(BIN)/python -m pip download -q --no-deps --only-binary :all: -d "$$folder" $(KERAS_HUB) && \
+	$(BIN)/python -m tests.infer.keras_project "$$folder"
 
 fuzz: $(VENV)/.dev
 	$(BIN)/pip install -q atheris

@@ -6,31 +6,35 @@ Only `__dict__` is read, so no property of the user's runs. No framework is impo
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-TAKES = {
-    "in_features": "last",
-    "nx": "last",
-    "input_size": "last",
-    "normalized_shape": "last",
-    "in_channels": "channels",
-    "num_channels": "channels",
-    "num_features": "channels",
+
+class Width(NamedTuple):
+    """What an attribute of a stock layer means."""
+
+    is_taken: bool  # whether it is a size of the input, and not of the output
+    axis: Literal["last", "channels", "new"]  # a new axis comes after those of the input
+    position: int  # among the arguments that the layer is made with
+
+
+WIDTHS = {
+    "in_features": Width(True, "last", 0),
+    "nx": Width(True, "last", 1),
+    "input_size": Width(True, "last", 0),
+    "normalized_shape": Width(True, "last", 0),
+    "in_channels": Width(True, "channels", 0),
+    "num_channels": Width(True, "channels", 1),
+    "num_features": Width(True, "channels", 0),
+    "out_features": Width(False, "last", 1),
+    "nf": Width(False, "last", 0),
+    "units": Width(False, "last", 0),
+    "out_channels": Width(False, "channels", 1),
+    "filters": Width(False, "channels", 0),
+    "embedding_dim": Width(False, "new", 1),
+    "output_dim": Width(False, "new", 1),
 }
-"""What stock layers call the size that they take, and the axis that has it."""
 
-GIVES = {
-    "out_features": "last",
-    "nf": "last",
-    "units": "last",
-    "embedding_dim": "new",
-    "output_dim": "new",
-    "out_channels": "channels",
-    "filters": "channels",
-}
-"""Likewise for the size that they give. A "new" axis comes after those of the input."""
-
-_WIDTHS = frozenset({*TAKES, *GIVES})
+_WIDTHS = frozenset(WIDTHS)
 _SETTINGS = frozenset({"config", "cfg", "conf", "hparams", "args", "opt", "opts", "options"})
 _CHILDREN = "_modules"  # where PyTorch keeps them
 _MAX_IN_SEQUENCE = 16
@@ -60,6 +64,12 @@ def size_attributes(layer: Any, root: str) -> Sizes:
         if _is_public(name):
             _add_widths(found, f"{root}.{name}", child)
     return found
+
+
+def is_of_an_inner_layer(path: str) -> bool:
+    """Whether a path that `size_attributes` gave leads into a layer, as "self.fc.nx" does."""
+    owner = path.rpartition(".")[0]
+    return not owner.isidentifier() and owner.rpartition(".")[2] not in _SETTINGS and bool(owner)
 
 
 def _attributes(value: Any) -> Mapping[str, Any]:

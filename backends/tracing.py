@@ -13,6 +13,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _unshielded: list[CodeType] = []
 
+SOURCE_COMPILERS = ("numba", "triton", "taichi", "warp")
+"""The packages whose decorators read a function's code or its source, and so take no wrapper."""
+SCRIPT_COMPILER = "torch.jit.script"
+"""A decorator that takes a wrapper, and compiles the function without it."""
+
 Sourceless: Any = getattr(dataclasses, "_HAS_DEFAULT_FACTORY_CLASS", object)
 """The base of whatever a wrapper reaches through its closure while Dynamo traces it.
 

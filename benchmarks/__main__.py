@@ -17,6 +17,7 @@ NAMES = (
     "watch",
     "deferred",
     "jax_step",
+    "recording",
 )
 
 if __name__ == "__main__":

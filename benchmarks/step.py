@@ -52,8 +52,8 @@ def transformer() -> nn.Module:
     return nn.Sequential(nn.Embedding(WORDS, WIDTH), *blocks, nn.Linear(WIDTH, WORDS))
 
 
-def trainer(with_contracts: bool) -> Callable[[], None]:
-    model = transformer()
+def trainer(with_contracts: bool, model: nn.Module | None = None) -> Callable[[], None]:
+    model = transformer() if model is None else model
     if with_contracts:
         declare(model)
     tokens = torch.randint(WORDS, (BATCH, LENGTH))

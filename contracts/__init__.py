@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tensor_contracts.enforce.errors import UncheckedWarning as UncheckedWarning
     from tensor_contracts.enforce.errors import Violation as Violation
     from tensor_contracts.enforce.settings import configure as configure
+    from tensor_contracts.infer.record import record as record
     from tensor_contracts.integrations.import_hook import install_import_hook as install_import_hook
     from tensor_contracts.spec.errors import SpecError as SpecError
     from tensor_contracts.spec.structures import Each as Each
@@ -41,6 +42,7 @@ else:
         "dataset": "data.dataset",
         "watch": "training.watch.watch",
         "verify": "training.verify.verify",
+        "record": "infer.record",
         "install_import_hook": "integrations.import_hook",
     }
     __all__ = sorted(_HOMES)

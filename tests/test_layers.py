@@ -18,6 +18,7 @@ MAY_IMPORT = {
     "observe": {"observe", "spec", "backends"},
     "data": {"data", "enforce", "observe", "spec", "backends"},
     "training": {"training", "enforce", "observe", "spec", "backends"},
+    "infer": {"infer", "enforce", "observe", "spec", "backends"},
 }
 MAY_IMPORT["integrations"] = {"the public names", "integrations", *MAY_IMPORT, *FRAMEWORKS}
 

@@ -20,6 +20,9 @@ class Tracer(Protocol):
     def at_trace_time(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, run now as ordinary Python. Checks that it defers join the graph."""
 
+    def look_at_trace_time(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`, run now, on what can be seen of the arguments with no new guard."""
+
     def is_plain(self, value: Any) -> bool:
         """Whether `value` can be passed to `at_trace_time` as it is."""
 

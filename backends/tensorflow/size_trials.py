@@ -82,7 +82,8 @@ def _sizes_given(
     found: list[int] = []
     unrelated: dict[tuple[int, int], int] = {}
     for tensor, axis in given:
-        size = copies.get(id(tensor), tensor).shape[axis]
+        copy: Any = copies.get(id(tensor), tensor)
+        size = copy.shape[axis]
         if size is None and axis == 0 and keeps_batch:  # as through the loop of an RNN
             size = sizes[0]
         elif size is None:

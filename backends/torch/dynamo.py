@@ -34,6 +34,7 @@ _translator_of = optional(
 )
 
 _OUR_GLOBALS = "G['__import_tensor_contracts_dot_"  # how a guard's name begins
+_OUR_PACKAGE = "tensor_contracts."
 _OUR_FOLDERS = tuple(
     os.path.join(os.path.dirname(str(sys.modules[name].__file__)), "")
     for name in ("tensor_contracts", "tensor_contracts.backends")
@@ -53,6 +54,43 @@ def at_trace_time(function: Callable[..., Any], *args: Any) -> Any:
     answer, checks = outcome
     graph.assert_all(checks)
     return answer
+
+
+def look_at_trace_time(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, run now, on as much of the arguments as can be seen with no guard.
+
+    The result crosses back as a handle. An object that traced code has made is seen as `...`.
+    """
+    outcome: Any = None
+    comptime(_look)  # replaces `outcome`
+    return outcome
+
+
+def _look(context: Any) -> None:
+    translator = _translator_of(context)
+    scope = translator.symbolic_locals
+    answer = scope["function"].realize().get_function()(*_glimpse(scope["args"]))
+    scope["outcome"] = _to_variable(answer, {})
+    _drop_guards_on_our_code(translator.output)
+
+
+def _glimpse(variable: Any) -> Any:
+    if not variable.is_realized():  # to realize it would add a guard
+        return variable.peek_value()
+    variable = variable.realize()
+    if isinstance(variable, (_Tuple, _List)):
+        return (list if isinstance(variable, _List) else tuple)(map(_glimpse, variable.items))
+    if isinstance(variable, (_Tensor, _Symbol, _Constant)):
+        return _to_python(variable, {})
+    entries = vars(vars(variable).get("_base_vt") or variable).get("items")
+    if isinstance(entries, dict):
+        return {_glimpse(getattr(key, "vt", key)): _glimpse(x) for key, x in entries.items()}
+    if isinstance(variable, (_Object, _Module)):
+        is_whole = variable.source is not None or type(variable.value).__module__.startswith(
+            _OUR_PACKAGE
+        )
+        return variable.value if is_whole else ...
+    return ...
 
 
 def recipe_of_size(size: Any) -> Any:

@@ -22,7 +22,9 @@ CLEAN, VIOLATIONS, MISUSE, INTERRUPTED = 0, 1, 2, 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit status."""
     try:
-        options = _parser().parse_args(argv, argparse.Namespace(owns_process=argv is None))
+        words, program = _apart_from_program(list(sys.argv[1:] if argv is None else argv))
+        given = argparse.Namespace(owns_process=argv is None, program=program)
+        options = _parser().parse_args(words, given)
     except SystemExit as stop:
         return int(stop.code or CLEAN)
     try:
@@ -46,10 +48,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _apart_from_program(words: list[str]) -> tuple[list[str], list[str]]:
+    """The command's own words, and those of the program that `infer` is to run."""
+    at = words.index("--") if words[:1] == ["infer"] and "--" in words else len(words)
+    return words[:at], words[at + 1 :]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensor-contracts",
-        description="Watch a training script, or check a dataset or a model against its contract.",
+        description="Watch a training script, write its contracts, or check a dataset or a model.",
         epilog="Exit status: 0 clean, 1 violations or findings, 2 misuse.",
     )
     version = importlib.metadata.version("tensor-contracts")
@@ -71,6 +79,23 @@ def _parser() -> argparse.ArgumentParser:
     watch.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     watch.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     watch.set_defaults(run=_watch)
+
+    infer = commands.add_parser(
+        "infer",
+        help="run a program, and write contracts for the functions that it calls",
+        usage="%(prog)s PACKAGE... [options] -- (script.py | -m module) [arguments of the script]",
+        epilog="Exit status: 0 if done, 1 if the program or a write failed, 2 for misuse.",
+    )
+    infer.add_argument("packages", nargs="+", metavar="PACKAGE", help="a name to import, or a path")
+    infer.add_argument("--write", action="store_true", help="apply the diff")
+    infer.add_argument(
+        "--style",
+        type=str.lower,
+        choices=("contract", "jaxtyping"),
+        default="contract",
+        help="specs in the decorator, or in annotations",
+    )
+    infer.set_defaults(run=_infer)
 
     audit = commands.add_parser("audit", help="read a whole dataset and report every bad sample")
     audit.add_argument("target", help=f"{where} a dataset, a loader or what makes one")
@@ -102,6 +127,12 @@ def _watch(options: argparse.Namespace) -> int:
     from tensor_contracts.integrations.cli_watch import watch_script
 
     return watch_script(options)
+
+
+def _infer(options: argparse.Namespace) -> int:
+    from tensor_contracts.integrations.cli_infer import infer_contracts
+
+    return infer_contracts(options)
 
 
 def _audit(options: argparse.Namespace) -> int:

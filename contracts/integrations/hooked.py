@@ -20,7 +20,6 @@ from tensor_contracts.spec.annotations.signatures import has_checks
 from tensor_contracts.spec.annotations.translation import IN_CALLABLE, Translator
 from tensor_contracts.spec.errors import SpecError
 
-_COMPILERS = ("numba", "triton", "taichi", "warp")  # these read a function's code or its source
 _READ_ANNOTATIONS = ("tensor_contracts.enforce.decorator", "tensor_contracts.data.dataset")
 
 unchecked: dict[str, None] = {}
@@ -55,7 +54,7 @@ class _Decorator:
             return _unchanged
         if any(map(_decides_for_itself, above)):
             return _unchanged
-        if any(_home_of(one).partition(".")[0] in _COMPILERS for one in above):
+        if any(_home_of(one).partition(".")[0] in tracing.SOURCE_COMPILERS for one in above):
             _leave(
                 module, title, hints, self.types, "its compiler takes it only as it was written."
             )

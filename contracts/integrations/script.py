@@ -12,13 +12,17 @@ import importlib.util
 import os
 import pkgutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
-from types import ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 from typing import Any
 
 from tensor_contracts.backends.user_frames import is_ours
 from tensor_contracts.integrations.cli_arguments import Misuse
+
+
+def _compile(source: bytes, path: str) -> CodeType:
+    return compile(source, path, "exec", dont_inherit=True)
 
 
 class Script:
@@ -35,7 +39,7 @@ class Script:
         if is_module and not all(name.split(".")) or is_module and name.endswith(".py"):
             raise Misuse(f"-m takes the name of a module, such as pkg.train, not {name!r}.")
 
-    def run(self) -> None:
+    def run(self, compile_script: Callable[[bytes, str], CodeType] = _compile) -> None:
         """Raises what the script raises, or `Misuse` if there is none to run."""
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
@@ -58,7 +62,7 @@ class Script:
                 source = main.__loader__.get_data(self._path)
             except OSError as error:
                 raise Misuse(f"{self.name} cannot be read: {error.strerror}.") from None
-            code = compile(source, self._path, "exec", dont_inherit=True)
+            code = compile_script(source, self._path)
         exec(code, vars(main))
 
     def _spec(self) -> ModuleSpec | None:

@@ -1,8 +1,14 @@
 """The ways to run a program. Each must leave it as the plain way does."""
 
 import contextlib
+import inspect
 
 import tensor_contracts as tc
+from tensor_contracts.backends import registry
+from tensor_contracts.enforce.call.declared_function import DeclaredFunction
+from tensor_contracts.enforce.contract_arguments import ContractArguments
+from tensor_contracts.infer.recording.recorder import Recorder
+from tensor_contracts.infer.recording.wrapper import recording
 
 
 class Way:
@@ -67,5 +73,32 @@ class AfterVerify(UnderContracts):
         tc.verify(subject, **options)
 
 
+class UnderRecord(Way):
+    name = "record"
+
+    def serves(self, program):
+        return program.watchable
+
+    def around(self, model, optimizer):
+        """A program of JAX may watch a step, which has no layers."""
+        return tc.record(model) if registry.layers_of(model) else super().around(model, optimizer)
+
+
+class UnderInfer(Way):
+    """Each plain function that would get a contract records its calls, as under the command."""
+
+    name = "infer"
+
+    def serves(self, program):
+        return not program.faulty
+
+    def declare(self, subject, specs, named):
+        if not inspect.isfunction(subject):
+            return subject
+        declared = DeclaredFunction(subject, ContractArguments(implicit=True), False)
+        return recording(declared, Recorder(declared.parameters))
+
+
 PLAIN = Way()
 WAYS = [UnderContracts(), UnderWatch(), UnderBothWarning(), UnderBothDeferring(), AfterVerify()]
+WAYS += [UnderRecord(), UnderInfer()]

@@ -1,0 +1,1 @@
+"""Writing contracts from what a run shows: `tensor-contracts infer` and `tc.record`."""

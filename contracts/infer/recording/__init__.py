@@ -1,0 +1,1 @@
+"""Noting the shapes that calls take and give, in bounded memory."""

@@ -1,0 +1,1 @@
+"""Putting contracts into source files."""

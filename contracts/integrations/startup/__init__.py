@@ -1,0 +1,1 @@
+"""A folder that holds nothing but the `sitecustomize` of `tensor-contracts infer`."""
