@@ -119,6 +119,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     verify.add_argument("--backend", help="numpy, torch, tensorflow or jax")
     verify.add_argument("--independent", metavar="NAME", help="the axis whose samples must not mix")
+    verify.add_argument("--causal", metavar="NAME", help="the axis along which nothing looks ahead")
+    verify.add_argument(
+        "--backward", action="store_true", help="gradients must be finite and reach every weight"
+    )
     verify.set_defaults(run=_verify)
     return parser
 
@@ -174,9 +178,8 @@ def _verify(options: argparse.Namespace) -> int:
     if inspect.isclass(target) or (is_factory and not _needs(target)):
         target = _made_by(target, options.target)
     try:
-        print(
-            tc.verify(target, sizes=sizes, backend=options.backend, independent=options.independent)
-        )
+        asked = ("backend", "independent", "causal", "backward")
+        print(tc.verify(target, sizes=sizes, **{name: getattr(options, name) for name in asked}))
     except tc.ContractError as error:
         print(error)
         return VIOLATIONS

@@ -54,6 +54,10 @@ class Net:
 def build():
     return Net()
 
+@tc.contract("float[b t]", returns="float[b t]")
+def running(x):
+    return x.cumsum(1)
+
 def plain(x):
     return x
 """
@@ -111,6 +115,15 @@ def test_limit_ends_a_stream_and_json_has_no_nan(run):
     arguments = ("--limit", "3", "--spec", "[1] finite", "--json")
     status, out, _ = run("audit", "shop.work:stream", *arguments)
     assert status == 1 and json.loads(out, parse_constant=pytest.fail)["checked"] == 3
+
+
+def test_verify_causality_and_gradients(run):
+    status, out, _ = run(
+        "verify", "shop.work:running", "--backward", "--causal", "t", "--backend", "torch"
+    )
+    assert status == 0 and "later position of t" in out and "gradients are finite" in out
+    status, out, _ = run("verify", "shop.work:rows", "--causal", "h")
+    assert status == 1 and "not causal along h" in out
 
 
 def test_verify(run):
