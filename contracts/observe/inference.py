@@ -94,8 +94,9 @@ class _Seen(NamedTuple):
         return self.rows[:, self.part.columns[index]]
 
     def lengths(self) -> Any:
-        is_fixed = self.layout.tag == "items"
-        return np.full(len(self.rows), len(self.part.inner)) if is_fixed else self.axis(0)
+        if self.layout.tag == "items":
+            return np.broadcast_to(len(self.part.inner), len(self.rows))
+        return self.axis(0)
 
     def items(self) -> list[_Seen]:
         if self.layout.tag == "items":

@@ -76,6 +76,13 @@ def test_stream_that_can_be_read_only_once_is_compared():
     assert tc.audit(TRAIN, against=Stream(lambda: once)).findings[0].indices == [68, 69]
 
 
+def test_many_samples_are_compared_slice_by_slice():
+    rows = np.random.default_rng(0).integers(50_000, size=(10_500, 9))
+    rows[10_100] = rows[5]
+    report = tc.audit(rows[:10_400], against=rows[10_399:])
+    assert (report.findings[0].indices, report.warnings[0].indices) == ([10_399], [5, 10_100])
+
+
 def test_same_text_under_another_id_is_in_both():
     rows = [{"idx": i, "text": f"the film number {i} was rather too long"} for i in range(40)]
     report = tc.audit(rows[:30], against=[*rows[30:], {**rows[4], "idx": 99}])
@@ -264,6 +271,7 @@ reports = [
     tc.audit(DataLoader(Stream(lambda: SAMPLES[rank::2]), 8)),
     tc.audit(DataLoader(TRAIN, 8, sampler=DistributedSampler(TRAIN)), against=LEAKY),
     tc.audit(TRAIN + TRAIN[:1], against=Stream(lambda: CLEAN[rank::2])),
+    tc.audit([f"the line with the number {i % 9990} in it" for i in range(9991)]),
 ]
 said = [[[one.kind, one.indices] for one in (*x.findings, *x.warnings)] for x in reports]
 pathlib.Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(said))
@@ -282,4 +290,5 @@ def test_ranks_compare_their_samples(tmp_path):
             [],
             [["overlap", [68, 69]]],
             [["duplicates", [0, 70]]],
+            [["duplicates", [0, 9990]]],
         ]

@@ -31,7 +31,7 @@ _ALL, _BUT_THE_LABEL = np.uint64(2**64 - 1), np.uint64(2**64 - 1 - 4 * MAX_LABEL
 _LARGE = 4096
 _PADDING = (0, -100)
 _MANY_VALUES = 8
-_SLICES = 64
+_SORTED_AT_ONCE = 10_000
 
 
 def hash_of_sample(pieces: list[Any], label: int, level: int) -> int:
@@ -84,7 +84,7 @@ def is_rich_array(values: Any, span: Extremes) -> bool:
 
 def has_many_values(values: Any) -> bool:
     """Looks at a few elements first, and then at more, since most of a row may be padding."""
-    flat, size = values.flat, values.size
+    flat, size = values.ravel() if values.flags.c_contiguous else values.flat, values.size
     if len(set(flat[:: size // 16 | 1].tolist())) >= _MANY_VALUES:
         return True
     seen = {*flat[:32].tolist(), *flat[-32:].tolist(), *flat[:: size // 256 | 1].tolist()}
@@ -163,7 +163,9 @@ def slices(*several: Any) -> Iterator[list[Any]]:
 
     Equal hashes meet in one slice, so they can be sorted with little more memory than they take.
     """
+    if max(map(len, several)) <= _SORTED_AT_ONCE:
+        yield [np.arange(len(hashes)) for hashes in several]
+        return
     keys = [np.ascontiguousarray(hashes).view(np.uint8)[3::8] for hashes in several]
-    width = 256 // _SLICES if max(map(len, several)) > _LARGE else 256
-    for start in range(0, 256, width):
-        yield [np.flatnonzero(key - np.uint8(start) < width) for key in keys]
+    for byte in range(256):
+        yield [np.flatnonzero(key == byte) for key in keys]

@@ -91,6 +91,11 @@ class Part:
         look = (dtype, rank, size.bit_length(), magnitude, negative, fractional)
         (self.looks.get(look) or self.looks.setdefault(look, Members())).add(position)
 
+    def add_number(self, position: int, dtype: str, span: Extremes) -> None:
+        self.add(position, dtype, 0, 1, span, False)
+        if self.is_target and self.classes is not None:
+            (self.classes.get(span[0]) or self.members_of(span[0])).add(position)
+
     def add_plain(self, position: int, content: Any) -> int:
         """Add what is no number and no array, and say about how many numbers it is worth."""
         if isinstance(content, (str, bytes)):
@@ -156,9 +161,7 @@ class Profile:
             cls = type(content)
             if cls in _NUMBERS and span is not None and span[2]:
                 own, amount = content, 1
-                part.add(position, dtype, 0, 1, span, False)
-                if part.is_target and part.classes is not None:
-                    part.members_of(content).add(position)
+                part.add_number(position, dtype, span)
                 if label_at < 0 and part.is_target and cls is int and 0 <= content <= MAX_LABEL:
                     label_at = len(hashes)
             elif cls is np.ndarray:

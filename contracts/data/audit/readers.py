@@ -103,14 +103,12 @@ def read_into(
     """
     read = dataset.__getitem__
     count, due = 0, time.perf_counter() + _PROGRESS_SECONDS
-    for index in indices:
-        whereabouts.mark(index)
+    for index in whereabouts.marking(indices):
         enter(tally, index, attempt(read, index))
         count += 1
         if time.perf_counter() > due:
             yield count
             count, due = 0, time.perf_counter() + _PROGRESS_SECONDS
-    whereabouts.mark(None)
     yield count
 
 

@@ -49,7 +49,7 @@ def duplicates(profile: Profile, index_of: Callable[[int], int]) -> Iterator[Sig
         copies.append(places[is_copy].astype(np.uint32))
         originals.append(places[first[group[is_copy]]].astype(np.uint32))
     copy, original = np.concatenate(copies), np.concatenate(originals)
-    is_rich = levels(hashes)[copy] == RICH
+    is_rich = levels(hashes[copy]) == RICH
     if not is_beyond_chance(profile, len(hashes) ** 2 / 2, len(copy) - int(is_rich.sum())):
         copy, original = copy[is_rich], original[is_rich]
     copy, original = (profile.hashes.positions_of(places) for places in (copy, original))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tensor_contracts.backends.data.workers import lost_worker
@@ -22,6 +23,14 @@ class Whereabouts:
     def mark(self, index: int | None, with_batch: bool = False) -> None:
         """Note that this process reads `index`, alone or with the rest of its batch; or nothing."""
         self._slots[os.getpid() % _SLOTS] = 0 if index is None else 2 * (index + 1) + with_batch
+
+    def marking(self, indices: Iterable[int]) -> Iterator[int]:
+        """The `indices`, each marked as it is given."""
+        slots, own = self._slots, os.getpid() % _SLOTS
+        for index in indices:
+            slots[own] = 2 * (index + 1)
+            yield index
+        slots[own] = 0
 
     def at(self, error: BaseException) -> tuple[int | None, bool]:
         """What was last marked by the process that `error` is about."""

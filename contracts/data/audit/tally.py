@@ -45,9 +45,10 @@ class Table:
         return np.frombuffer(self.cells, np.uint32).reshape(-1, self.width)
 
     def absorb(self, other: Table, offset: int) -> None:
-        rows = other.rows().copy()
-        rows[:, 0] += offset
-        self.cells.frombytes(rows.tobytes())
+        start = len(self.cells) // self.width
+        self.cells += other.cells
+        if offset:
+            self.rows()[start:, 0] += offset
 
 
 class Span:
@@ -206,7 +207,7 @@ class Tally:
         table.cells.fromlist(row)
 
     def absorb(self, other: Tally, offset: int = 0) -> None:
-        """Add `other`, whose positions count from `offset`."""
+        """Add `other`, whose positions count from `offset`. That takes its sizes from it."""
         for layout, theirs in other.kinds.items():
             shape = (theirs.table.width, len(theirs.spans), theirs.count)
             kind = self.kinds.get(layout) or self._new_kind(layout, *shape)
@@ -215,8 +216,9 @@ class Tally:
                 kind.table.absorb(theirs.table, offset)
                 for span, seen in zip(kind.spans, theirs.spans, strict=True):
                     span.absorb(seen, offset)
-        for names, table in other.sizes.items():
-            self.sizes.setdefault(names, Table(table.width)).absorb(table, offset)
+        for names in list(other.sizes):
+            width = other.sizes[names].width
+            self.sizes.setdefault(names, Table(width)).absorb(other.sizes.pop(names), offset)
         self.causes.absorb(other.causes, offset)
         rows = len(self.profile.hashes)
         self.profile.absorb(other.profile, rows if self.profiled == "rows" else offset)
