@@ -4,6 +4,7 @@ import abc
 import copy
 import dataclasses
 import functools
+import importlib
 import inspect
 import pickle
 from typing import Annotated, Protocol, runtime_checkable
@@ -278,6 +279,22 @@ def test_instances_and_classes_that_are_copied_keep_it():
         one(ROWS)
         with violation("", "rank"):
             one(FLAT)
+
+
+def test_under_the_import_hook_the_annotations_of_an_override_hold_too(tmp_path, monkeypatch):
+    (tmp_path / "hooked_heir.py").write_text(
+        "from typing import Annotated\nimport numpy as np\n"
+        f"from {__name__} import Encoder\n"
+        "class Pairs(Encoder):\n"
+        "    def forward(self, x: Annotated[np.ndarray, 'float[2 d]']): return x[:, 0]\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with tc.install_import_hook("hooked_heir"):
+        pairs = importlib.import_module("hooked_heir").Pairs()
+    pairs(ROWS)
+    for x in (ROWS[:1], ROWS[:, :3]):
+        with violation("x", "shape"):
+            pairs(x)
 
 
 def test_verify_makes_inputs_from_an_inherited_contract():
