@@ -12,10 +12,11 @@ from tensor_contracts.infer.code.reader import Reading, read_function
 from tensor_contracts.infer.recording.calls import Call
 from tensor_contracts.infer.recording.outlines import Outline
 from tensor_contracts.infer.sizes import formulas, roles, ties
-from tensor_contracts.infer.sizes.drafts import Context, Draft, Drafter, Seen, TensorDraft
+from tensor_contracts.infer.sizes.drafts import Draft, Seen, TensorDraft
 from tensor_contracts.infer.sizes.groups import Groups
 from tensor_contracts.infer.sizes.naming import name_axes
 from tensor_contracts.infer.sizes.replay import refused_calls
+from tensor_contracts.infer.sizes.structures import Context, Drafter
 from tensor_contracts.spec.structures import Written, any_of
 
 _OF_A_MODEL = re.compile(r"(?i)(^|_)(params|variables|grads|opt_state|state_dict|checkpoint)$")
@@ -141,7 +142,7 @@ def _settle_sizes(
     subject: Subject, tensors: list[TensorDraft], calls: Sequence[Call], reading: Reading
 ) -> None:
     returned = other_paths.names_of_results(subject.definition) if subject.definition else {}
-    labels = {one: returned.get(one.path) or _last_key(one) for one in tensors}
+    labels = {one: returned.get(one.path) or one.label for one in tensors}
     is_sample = subject.is_dataset and not subject.gives_batches
     company = roles.company_of(labels, reading.words, is_sample)
     groups = Groups([axis for one in tensors for axis in one.axes], calls)
@@ -162,7 +163,3 @@ def _settle_sizes(
     formulas.find_arithmetic(groups, reading.words)
     formulas.make_readable(groups)
     name_axes(groups)
-
-
-def _last_key(tensor: TensorDraft) -> str:
-    return next(key for key in reversed(tensor.path) if isinstance(key, str))

@@ -7,6 +7,7 @@ equal, and the shape of its result.
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 from collections.abc import Collection
 from dataclasses import replace
@@ -51,7 +52,8 @@ def read_function(
     if definition is None:
         return Reading(found, None, set())
     reader = _Reader(definition, arguments, paths, found)
-    reader.run(definition.node.body)
+    with contextlib.suppress(RecursionError):  # an expression of hundreds of terms
+        reader.run(definition.node.body)
     result = functools.reduce(found.either, reader.results) if reader.results else None
     return Reading(found, result, words_in(definition.node), reader.layers.is_told_its_output)
 
@@ -240,10 +242,12 @@ class _Reader:
                 axes.append(1)
             elif isinstance(key, ast.Slice):
                 axes.append(self._sliced(rest.pop(0), key))
-            elif type(self.value(key)) is int:
+            elif is_size(index := self.value(key)):
                 rest.pop(0)
-            else:  # a mask, or a tensor of indices
-                return replace(x, axes=(self._found.decided(), *rest[1:]), sure=False)
+            elif isinstance(index, Shaped) or not axes:  # a mask, or a tensor of indices
+                return replace(x, axes=(*axes, self._found.decided(), *rest[1:]), sure=False)
+            else:  # most likely the counter of a loop
+                x, rest = replace(x, sure=False), rest[1:]
         return x.with_axes(axes + rest)
 
     def _sliced(self, size: Any, cut: ast.Slice) -> Any:
@@ -263,7 +267,12 @@ class _Reader:
         name, found = last_name(node), self._found
         args = self._tuple(ast.Tuple(node.args))
         keywords = {one.arg: self.value(one.value) for one in node.keywords if one.arg}
-        if isinstance(layer := self.value(node.func), _Own):
+        receiver = self.value(node.func.value) if isinstance(node.func, ast.Attribute) else None
+        if isinstance(receiver, _Own):
+            layer = _Own(f"{receiver.path}.{name}")
+        else:
+            layer = None if isinstance(node.func, ast.Attribute) else self.value(node.func)
+        if isinstance(layer, _Own):
             first = next(iter([*args, *keywords.values()]), None)
             return self.layers.apply(layer.path, first)
         texts = [x.value for x in node.args if isinstance(x, ast.Constant) and type(x.value) is str]
@@ -276,7 +285,6 @@ class _Reader:
             return self._patterns.apply(texts[0], tensors, keywords)
         if name in operations.MAKERS:
             return operations.made(found, Arguments(args, keywords).sequence("size", "shape"))
-        receiver = self.value(node.func.value) if isinstance(node.func, ast.Attribute) else None
         if isinstance(receiver, dict) and name in ("get", "pop") and texts:
             return receiver.get(texts[0])
         x, *rest = [receiver, *args] if isinstance(receiver, Shaped) else args or [None]

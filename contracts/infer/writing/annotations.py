@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import ast
 
 from tensor_contracts.backends import registry
 from tensor_contracts.infer.sizes.drafts import Draft, TensorDraft
@@ -49,8 +49,16 @@ def _array_class(tensor: TensorDraft) -> str | None:
 def _of_a_tensor(tensor: TensorDraft, imports: Imports) -> str:
     dtype, _, shape = str(tensor.form()).partition("[")
     module, _, cls = str(_array_class(tensor)).rpartition(".")
-    # A linter takes a string that is valid Python for a name that is undefined.
-    is_python = re.fullmatch(r"[^\s*#.][^\s]*", shape[:-1])
-    shape = literal(f" {shape[:-1]}" if is_python else shape[:-1])
+    shape = shape.removesuffix("]")
+    # A linter would look up the names in a string that is valid Python.
+    shape = literal(f" {shape}" if _is_python(shape) else shape)
     group = imports.name_from("jaxtyping", _DTYPES.get(dtype, "Shaped"))
     return f"{group}[{imports.member(module, cls)}, {shape}]"
+
+
+def _is_python(text: str) -> bool:
+    try:
+        ast.parse(text, mode="eval")
+    except SyntaxError:
+        return False
+    return True

@@ -24,6 +24,7 @@ class Change(NamedTuple):
 
     def write(self) -> None:
         """Replace the file whole. It keeps its mode, and if this fails it keeps its text."""
+        open(self.path, "r+b").close()  # one that is read-only is not to be replaced either
         handle, temporary = tempfile.mkstemp(".tmp", ".", os.path.dirname(self.path))
         try:
             with os.fdopen(handle, "wb") as file:
