@@ -16,8 +16,9 @@ from tensor_contracts.backends.protocols.recording import OpenAxis
 
 _DEPENDS_ON_VALUES = ("Where", "Unique", "NonMaxSuppression", "DynamicPartition")
 _MAX_OPERATIONS = 20_000
-_TRIALS = ((192, 128), (704, 192), (37, 22))
-"""The first size of each trial, and the step to the next. The first two suit any U-Net."""
+_TRIALS = ((192, 128), (704, 192), (37, 22), (3, 2), (9024, 64))
+"""The first size of each trial, and the step to the next. The first two suit any U-Net. The last
+two lie on either side of a limit, such as that of `ids[:512]`."""
 
 _GROUPINGS: tuple[Callable[[Any, int], Hashable], ...] = (
     lambda tensor, axis: (id(tensor), axis),

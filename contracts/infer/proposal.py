@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tensor_contracts.infer.code import other_paths
-from tensor_contracts.infer.code.definitions import Definition
-from tensor_contracts.infer.code.reader import Reading, read_function
+from tensor_contracts.infer.code.definitions import Definition, words_in
+from tensor_contracts.infer.code.other_paths import Path
+from tensor_contracts.infer.code.reader import Reading, read_function, read_stock_layer
 from tensor_contracts.infer.recording.calls import Call
 from tensor_contracts.infer.recording.outlines import Outline
-from tensor_contracts.infer.sizes import formulas, roles, ties
-from tensor_contracts.infer.sizes.drafts import Draft, Seen, TensorDraft
+from tensor_contracts.infer.sizes import formulas, left_out, roles, ties
+from tensor_contracts.infer.sizes.drafts import AxisDraft, Draft, Seen, TensorDraft
 from tensor_contracts.infer.sizes.groups import Groups
 from tensor_contracts.infer.sizes.naming import name_axes
 from tensor_contracts.infer.sizes.replay import refused_calls
 from tensor_contracts.infer.sizes.structures import Context, Drafter
 from tensor_contracts.spec.structures import Written, any_of
 
-_OF_A_MODEL = re.compile(r"(?i)(^|_)(params|variables|grads|opt_state|state_dict|checkpoint)$")
+_DIFFERENT_KINDS = "it has held values of different kinds, such as a tensor and then a list or text"
 
 
 class Subject(NamedTuple):
@@ -28,7 +28,7 @@ class Subject(NamedTuple):
     definition: Definition | None = None  # if its source is at hand
     defaults_to_none: Collection[str] = ()
     left_out: Collection[str] = ()  # *args and **kwargs, which are mostly passed on
-    is_stock: bool = False  # whether it is a layer of a framework
+    stock_class: str = ""  # the name of its class, if it is a framework's own layer
     is_dataset: bool = False  # whether its results are samples
     gives_batches: bool = False  # whether those are batches
 
@@ -87,14 +87,18 @@ def _nothing(why: str) -> Proposal:
 def _drafts(
     subject: Subject, calls: Sequence[Call]
 ) -> tuple[dict[str, Draft], Reading, list[tuple[str, str]]]:
-    definition = None if subject.is_stock else subject.definition
+    definition = subject.definition
     places: dict[str, Seen] = {}
     for number, call in enumerate(calls if not subject.is_dataset else ()):
         for name, outline in zip(call.names, call.arguments, strict=True):
             places.setdefault(name, []).append((number, outline))
     places = {x: seen for x, seen in places.items() if any(one.has_tensors() for _, one in seen)}
     notes = {x: "it is *args or **kwargs" for x in places if x in subject.left_out}
-    notes |= {x: "its structure is that of a model" for x in places if _is_of_a_model(x, places[x])}
+    reasons = ((x, left_out.why_left_out(x, one)) for x in places for _, one in places[x])
+    notes |= {name: why for name, why in reasons if why}
+    models = {one for name in notes.keys() - subject.left_out for _, one in places[name]}
+    for name in places.keys() - notes.keys():
+        places[name] = [(call, left_out.pruned(name, one, models)) for call, one in places[name]]
     context = Context(is_sample=subject.is_dataset)
     if definition is not None:
         none, unpacked = (
@@ -109,8 +113,13 @@ def _drafts(
     drafts = drafter.draft_all({x: seen for x, seen in places.items() if x not in notes})
     values = {name: draft.for_the_reader() for name, draft in drafts.items()}
     paths = {path for call in calls for path in call.paths}
-    reading = read_function(definition, values, paths, subject.is_stock)
-    places["return"] = [(number, call.result) for number, call in enumerate(calls)]
+    if subject.stock_class:
+        reading = read_stock_layer(subject.stock_class, values, paths)
+    else:
+        reading = read_function(definition, values, paths)
+    returned = other_paths.names_of_results(definition) if definition else {}
+    results = (_without_models(call.result, returned, models) for call in calls)
+    places["return"] = list(enumerate(results))
     kinds = {_kind_of(call.result) for call in calls if call.result.kind != "none"}
     if definition is not None and other_paths.may_give_more(definition, kinds):
         notes["return"] = "it has a return statement that was not seen to run"
@@ -122,13 +131,18 @@ def _drafts(
         elif name not in drafts:
             notes.setdefault(name, "it holds too many tensors to list")
         elif not drafts[name].tensors():
-            notes[name] = "it has held values of different kinds"
+            notes[name] = _DIFFERENT_KINDS
     said = [("the result" if x == "return" else x, why) for x, why in notes.items()]
     return drafts, reading, said
 
 
-def _is_of_a_model(name: str, seen: Seen) -> bool:
-    return bool(_OF_A_MODEL.search(name)) and any(one.parts for _, one in seen)
+def _without_models(result: Outline, names: dict[Path, str], models: set[Outline]) -> Outline:
+    """`names` are those of the variables that are returned."""
+    if result.kind == "items":
+        parts = enumerate(result.parts)
+        named = [left_out.pruned(names.get(("return", at), ""), x, models) for at, x in parts]
+        result = result._replace(parts=tuple(named))
+    return left_out.pruned(names.get(("return",), ""), result, models)
 
 
 def _kind_of(result: Outline) -> int | str:
@@ -144,22 +158,40 @@ def _settle_sizes(
     returned = other_paths.names_of_results(subject.definition) if subject.definition else {}
     labels = {one: returned.get(one.path) or one.label for one in tensors}
     is_sample = subject.is_dataset and not subject.gives_batches
-    company = roles.company_of(labels, reading.words, is_sample)
+    owner = subject.definition and subject.definition.owner
+    of_class = {owner.name, *words_in(owner)} if owner else set()
+    company = roles.company_of(labels, reading.words, of_class, is_sample)
     groups = Groups([axis for one in tensors for axis in one.axes], calls)
     for tensor, label in labels.items():
         for axis, role in zip(
             tensor.axes, roles.roles_of(tensor, label, is_sample, company), strict=True
         ):
             axis.role = role
-            if reading.may_change_width and role in roles.WIDTHS and axis.is_guessed:
-                axis.by_code = reading.evidence.decided()
+            origin = reading.evidence.origins.get(axis.by_code or "", axis.by_code)
+            if (source := groups.get(origin)) and origin != axis.by_code:
+                axis.role = source.role
+            if axis.is_guessed:
+                _doubt(axis, source.role if source else role, reading)
         if roles.is_of_boxes(tensor, label) and (corners := groups.get(tensor.axes[-1].symbol)):
             corners.formula = 4
     ties.tie_by_code(groups, tensors, reading.evidence)
     ties.tie_by_variation(groups)
-    ties.tie_by_place(groups, tensors, [x for x in tensors if roles.has_no_batch(x, labels[x])])
+    unbatched = [one for one in tensors if roles.has_no_batch(one, labels[one])]
+    ties.tie_by_place(groups, tensors, unbatched, reading.evidence)
     ties.tie_by_broadcast(groups, tensors, reading.evidence)
-    formulas.read_attributes(groups)
-    formulas.find_arithmetic(groups, reading.words)
+    formulas.read_attributes(groups, reading.evidence.given_widths)
+    formulas.find_arithmetic(groups, reading.words | of_class)
     formulas.make_readable(groups)
     name_axes(groups)
+
+
+def _doubt(axis: AxisDraft, role: str, reading: Reading) -> None:
+    """An axis of the result came by way of unknown code. What else the function does may tell.
+
+    `role` is that of the axis that it seems to come from.
+    """
+    found = reading.evidence
+    if axis.role in roles.WIDTHS:
+        axis.by_code = found.decided() if reading.may_change_width else axis.by_code
+    elif found.selects or (found.resizes and role not in (roles.BATCH, roles.COUNT)):
+        axis.by_code, axis.role = found.free(), role

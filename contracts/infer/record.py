@@ -133,7 +133,7 @@ class _Layer:
             None if is_stock else _definition_of(function),
             [name for name, default in found.defaults.items() if default is None],
             [slot.name for slot in found.slots.values() if slot.kind in many],
-            is_stock,
+            self.cls.__name__ if is_stock else "",
         )
 
     def source(self) -> str:

@@ -6,6 +6,8 @@ A contract has names of its own. In the table a name means one size in all the l
 from __future__ import annotations
 
 import html
+import itertools
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from tensor_contracts.infer.sizes.naming import usual_name
 
 _HEADINGS = ("layer", "class", "takes", "gives", "calls")
 _NOTHING = "No layer of the model ran. Code that is compiled, or was traced earlier, is not seen."
+_CELL_WIDTH = 36
 _LEFT = 'style="text-align: left"'
 
 
@@ -60,7 +63,7 @@ class _Names:
         if draft.tag == "fields":
             return "{" + ", ".join(f"{key}: {text}" for key, text in parts.items() if text) + "}"
         listed = ", ".join(text or "..." for text in parts.values())
-        return f"({listed})" if draft.tag == "items" else f"each {listed}"
+        return f"({listed})" if draft.tag == "items" else f"[{listed}, ...]"
 
     def legend(self) -> str:
         return ", ".join(f"{name} = {_span(sizes)}" for (_, sizes), name in self._names.items())
@@ -95,9 +98,26 @@ def as_text(rows: Sequence[Row]) -> str:
     if not rows:
         return _NOTHING
     cells, notes = _cells(rows)
-    widths = [min(60, max(map(len, column))) for column in zip(_HEADINGS, *cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (_HEADINGS, *cells)]
+    table = [[_wrapped(cell) for cell in row] for row in (_HEADINGS, *cells)]
+    widths = [max(len(x) for cell in column for x in cell) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join(map(str.ljust, line, widths)).rstrip()
+        for row in table
+        for line in itertools.zip_longest(*row, fillvalue="")
+    ]
     return "\n".join([*lines, "", *notes]).rstrip()
+
+
+def _wrapped(cell: str) -> list[str]:
+    """The lines of a cell, which is broken only after a comma."""
+    first, *rest = re.split(r"(?<=,) ", cell)
+    lines = [first]
+    for part in rest:
+        if len(lines[-1]) + len(part) < _CELL_WIDTH:
+            lines[-1] += f" {part}"
+        else:
+            lines.append(part)
+    return lines
 
 
 def as_html(rows: Sequence[Row]) -> str:

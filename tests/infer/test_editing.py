@@ -197,3 +197,9 @@ def test_jaxtyping_style_annotates_what_has_no_annotation_and_passes_ruff(tmp_pa
     for command in (["check"], ["check", "--select", "E,F,I"], ["format", "--check"]):
         ruff = [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache", inferred.path]
         subprocess.run(ruff, check=True)
+
+
+def test_annotation_that_would_not_fit_on_a_line_stays_in_the_decorator(tmp_path):
+    inferred = Inferred(tmp_path, "def f(x): return x, x, x", lambda m: m.f(X), "jaxtyping")
+    assert inferred["f"] == 'returns=("float[b d]", "float[b d]", "float[b d]")'
+    assert 'def f(x: Float[np.ndarray, "b d"]): ' in inferred.text

@@ -141,7 +141,7 @@ def test_jax_under_jit_and_grad(tmp_path):
     inferred = Inferred(tmp_path, FLAX, run)
     assert inferred.decorators == {
         "Mlp.__call__": 'x="float[b {self.d_in}]", returns="float[b d]"',
-        "step": 'x="float[b d]", key="key[]", returns="float[]"',
+        "step": 'x="float[b d]", returns="float[]"',
     }
     run(inferred.module, 3, 5, 2)
 
@@ -181,3 +181,11 @@ def test_torch_compile_records_with_no_graph_break_and_no_more_compiles(tmp_path
     recorded, graphs[:] = graphs[:], []
     run(inferred.module)
     assert len(recorded) == 2 and recorded == graphs
+
+
+def test_call_that_torch_fx_traces_is_no_evidence(tmp_path):
+    def run(module):
+        return module.f(torch.ones(2, 3)), torch.fx.symbolic_trace(lambda x: module.f(x))
+
+    inferred = Inferred(tmp_path, "def f(x): return x * 2", run)
+    assert inferred["f"] == 'x="float[b d]", returns="float[b d]"'

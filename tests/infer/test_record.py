@@ -168,3 +168,24 @@ def test_notebook_form_keeps_names_as_text():
 def test_what_is_no_model_is_refused(other):
     with pytest.raises(TypeError, match="record takes a model"):
         tc.record(other)
+
+
+def test_long_cell_goes_on_in_the_next_line():
+    model = nn.MultiheadAttention(6, 2, batch_first=True)
+    with tc.record(model) as record:
+        model(*[torch.ones(2, 5, 6)] * 3)
+    lines = str(record).splitlines()
+    assert lines[2].split() == ["key:", "float[b", "t", "d],"] and max(map(len, lines)) < 120
+
+
+def test_stock_layers_whose_sizes_coincide():
+    def made(width, hidden):
+        return nn.Sequential(nn.Sequential(nn.Sequential(nn.Linear(width, hidden)), nn.Tanh()))
+
+    with tc.record(model := made(8, 8)) as record:
+        model(torch.ones(8, 8))
+    assert record.contracts[""] == 'tc.contract(input="float[b d]", returns="float[b d_out]")'
+    with tc.record(model := nn.GRU(8, 8, batch_first=True)) as record:
+        model(torch.ones(8, 8, 8), torch.ones(1, 8, 8))
+    with_contracts({"": (other := nn.GRU(4, 6, 2, batch_first=True))}, record)
+    other(torch.ones(3, 5, 4), torch.ones(2, 3, 6))

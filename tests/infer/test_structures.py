@@ -34,6 +34,7 @@ def inferred_from(tmp_path, source, *calls):
         ("from typing import *\ndef f(x: Optional[object]): ...", [[X]], 'x="float[b d] | None"'),
         ("def f(x, y=0.5): ...", [[X], [X, X]], 'x="float[b d]", y="float[] | float[b d]"'),
         ("def f(mask): print(mask)", [[X]], 'mask="float[b t] | None"'),
+        ("import numpy as np\ndef f(mask): np.fliplr(mask)", [[X]], 'mask="float[b t]"'),
         ("def f(mask): print(-mask)", [[X]], 'mask="float[b t]"'),
         ("def f(x, y=0.5): ...", [[X, X]], 'x="float[b d]"'),
         (

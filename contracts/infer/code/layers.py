@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensor_contracts.backends.size_attributes import WIDTHS
+from tensor_contracts.infer.code import resizing
 from tensor_contracts.infer.code.definitions import FunctionNode, dotted_name, last_name
 from tensor_contracts.infer.code.symbols import Evidence, Shaped, combine, substituted
 from tensor_contracts.spec.sizes import Size, names_in
@@ -27,6 +28,9 @@ _KEEPS_SHAPE = re.compile(
 _GIVEN_WIDTH = re.compile(
     r"(?i)(?<!drop)(?<!drop_)(?<!lay)out(?!put_(?:att|hid))|class|vocab|label|action|target"
 )
+_CHANGES_EXTENT = re.compile(r"(?i)stride|scale_factor|(up|down)_?(sampl|scal)|^(up|down|pool)$")
+_TOLD_ONLY_ITS_OUTPUT = re.compile(r"(Dense|Conv\w*)$")  # in Flax's linen and in Keras
+_RECURRENT = ("RNN", "GRU", "LSTM")
 
 
 class _Made(NamedTuple):
@@ -45,11 +49,16 @@ class Layers:
         self._paths, self._found = paths, found
         self._values: dict[str, Size] = {}  # of locals and attributes; "$dim" is a parameter
         self._made: dict[str, _Made] = {}
-        self.is_told_its_output = False  # whether a setting seems to be the width of its result
-        for method in owner.body if owner else ():
-            if isinstance(method, FunctionNode) and method.name in ("__init__", "setup", "build"):
-                self._read(method.body, True)
-                self.is_told_its_output |= any(_GIVEN_WIDTH.search(x.arg) for x in method.args.args)
+        settings: list[str] = []
+        for member in owner.body if owner else ():
+            if isinstance(member, FunctionNode) and member.name in ("__init__", "setup", "build"):
+                self._read(member.body, True)
+                settings += [one.arg for one in (*member.args.args, *member.args.kwonlyargs)]
+            elif isinstance(member, ast.AnnAssign):  # a dataclass's field
+                settings.append(dotted_name(member.target))
+        # Whether a setting seems to be the width of its result, or to decide the other sizes.
+        self.is_told_its_output = any(map(_GIVEN_WIDTH.search, settings))
+        self._is_told_a_stride = any(map(_CHANGES_EXTENT.search, settings))
 
     def _read(self, statements: list[ast.stmt], is_always: bool) -> None:
         for statement in statements:
@@ -96,7 +105,17 @@ class Layers:
         text = ast.unparse(node)
         return self._values.get(text, f"${text}")
 
-    def apply(self, path: str, x: Any) -> Any:
+    def note_stock(self, kind: str) -> None:
+        """`self` is a framework's layer of that class, made with arguments that are not known."""
+        self._made["self"] = _Made(kind, [], {"batch_first": "$"}, True)
+
+    def apply_new(self, making: ast.Call, x: Any) -> Any:
+        """What a layer gives that is made where it is called, as in `nn.Dense(8)(x)`."""
+        path = f"layer at {making.lineno}:{making.col_offset}"
+        self._note_layer(path, making, True)
+        return self.apply(path, x)
+
+    def apply(self, path: str, x: Any, state: Any = None) -> Any:
         """What the layer at `path` gives for `x`. What it needs of `x` goes into the evidence."""
         inner = [f"{path}[{at}]" for at in range(16)]
         known = [one for one in inner if one in self._made or self._widths(one)]
@@ -113,7 +132,7 @@ class Layers:
             return self._through_unknown(path, made, x)
         for attribute, read in widths.items():
             x = self._through_width(path, attribute, read, x)
-        return None if "input_size" in widths else x  # a recurrent layer gives its state too
+        return self._through_recurrent(made, x, state) if "input_size" in widths else x
 
     def _widths(self, path: str) -> dict[str, str]:
         reads = {x: f"{path}.{x}" + ("[0]" if x == "normalized_shape" else "") for x in WIDTHS}
@@ -139,12 +158,47 @@ class Layers:
             return x
         axes = list(x.axes)
         axes[at] = size if is_always else self._found.decided()
-        return replace(x, axes=tuple(axes), is_whole=False)
+        self._found.given_widths.add(size)
+        x = replace(x, axes=tuple(axes), is_whole=False)
+        return self._strided(x, at) if width.axis == "channels" else x
+
+    def _strided(self, x: Shaped, channels: int) -> Shaped:
+        """`x` after a convolution. If the stride is a setting, it has other sizes with another."""
+        if not self._is_told_a_stride:
+            return x
+        self._found.resizes = True
+        kept = (0, channels)
+        return x.with_axes(n if at in kept else self._found.free(n) for at, n in enumerate(x.axes))
+
+    def _through_recurrent(self, made: _Made | None, x: Shaped, state: Any) -> Any:
+        """The output and the state, whose axes are the layers, the batch and the width."""
+        if made is None or made.kind not in _RECURRENT or len(x.axes) != 3:
+            return None
+        found = self._found
+        batch = {"$True": x.axes[0], "$False": x.axes[1]}.get(
+            str(made.keywords.get("batch_first", "$False")), found.decided()
+        )
+        for given in state if isinstance(state, list) else [state]:
+            if isinstance(given, Shaped) and len(given.axes) == 3:
+                found.equate(given.axes[1], batch)
+                found.keep_apart([*x.axes, *given.axes])
+        last = Shaped((found.decided(), batch, found.decided()))
+        output = x.with_axes([*x.axes[:2], found.decided()])
+        return [output, [last, last] if made.kind == "LSTM" else last]
 
     def _through_unknown(self, path: str, made: _Made | None, x: Shaped) -> Shaped:
         if _KEEPS_SHAPE.search(made.kind if made else path):
             return x
+        if resizing.resizes(made.kind if made else path):
+            return resizing.with_free_extent(self._found, x)
         sizes = [*made.args, *made.keywords.values()] if made else []
+        if self._is_told_a_stride and len(x.axes) > 2:
+            x = resizing.with_free_extent(self._found, x)
+        if made and sizes and x.channels_last and _TOLD_ONLY_ITS_OUTPUT.match(made.kind):
+            own = sizes[0] if type(sizes[0]) is int else self._attribute_holding(sizes[0])
+            width = own if own and made.is_always else self._found.decided()
+            self._found.given_widths.add(width)
+            return replace(x, axes=(*x.axes[:-1], width), sure=x.sure and made.kind == "Dense")
         given = [one for one in sizes if isinstance(one, str) and _GIVEN_WIDTH.search(one)]
         if given and not x.is_whole and len(x.axes) < 4:
             return replace(x, axes=(*x.axes[:-1], self._found.decided()), sure=False)

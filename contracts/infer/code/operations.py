@@ -87,7 +87,8 @@ def made(found: Evidence, sizes: list[Any], like: Shaped | None = None) -> Shape
         others = axes[:at] + axes[at + 1 :]
         axes[at] = quotient(like.axes, others) if like and like.has_rank else found.unknown()
     like = like or Shaped(())
-    return replace(like, axes=tuple(axes), has_rank=True, sure=like.sure or -1 not in sizes)
+    is_sure = like.sure or -1 not in sizes
+    return replace(like, axes=tuple(axes), has_rank=True, sure=is_sure, is_squeezed=False)
 
 
 def _reshape(found: Evidence, x: Shaped, call: Arguments) -> Shaped:
@@ -148,6 +149,7 @@ def _unsqueeze(found: Evidence, x: Shaped, call: Arguments) -> Shaped:
 def _reduce(found: Evidence, x: Shaped, call: Arguments) -> Shaped:
     axis = call.axis(0, default=list(range(len(x.axes))))
     gone = [x.index(one) for one in (axis if isinstance(axis, list) else [axis])]
+    x = replace(x, is_squeezed=False)
     if "keepdim" in call.keywords or "keepdims" in call.keywords:
         return x.with_axes([1 if at in gone else size for at, size in enumerate(x.axes)])
     return x.with_axes([size for at, size in enumerate(x.axes) if at not in gone])
@@ -185,6 +187,13 @@ def _linear(found: Evidence, x: Shaped, call: Arguments) -> Shaped | None:
     return matmul(found, x, turned)
 
 
+def _distances(found: Evidence, x: Shaped, call: Arguments) -> Shaped | None:
+    other = call.get(0)
+    return (
+        matmul(found, x, _swap(found, other, Arguments([], {}))) if type(other) is Shaped else None
+    )
+
+
 def _elementwise(found: Evidence, x: Shaped, call: Arguments) -> Shaped | None:
     others = [one for one in call.args if isinstance(one, Shaped)]
     return functools.reduce(lambda a, b: broadcast(found, a, b) or a, others, x)
@@ -210,6 +219,7 @@ def joined(found: Evidence, tensors: list[Any], axis: Any, stacks: bool) -> Shap
     if stacks:
         return first.with_axes([*first.axes[:at], len(tensors), *first.axes[at:]])
     sizes = [one.axes[at] for one in alike]
+    found.keep_apart(sizes)
     if len(alike) < len(tensors):
         return _parts(first, axis, lambda _: found.decided())
     if len(set(sizes)) == 1:
@@ -239,6 +249,7 @@ OPERATIONS: dict[str, Callable[[Evidence, Shaped, Arguments], Any]] = {
     **_named(_unbind, "unbind unstack"),
     **_named(_linear, "linear"),
     **_named(lambda found, x, call: matmul(found, x, call.get(0)), "matmul mm bmm dot"),
+    **_named(_distances, "cdist"),
     **_named(_attend, "scaled_dot_product_attention"),
     **_named(_elementwise, "add sub mul div multiply subtract divide maximum minimum where pow"),
     **_named(_elementwise, "masked_fill masked_fill_ clamp clip eq ne add_ mul_ div_"),

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 
 from tensor_contracts.infer.code.definitions import (
     Definition,
+    dotted_name,
     is_none,
     last_name,
     own_nodes,
@@ -48,7 +49,7 @@ def may_be_none(definition: Definition) -> set[Path]:
         if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value is not None
         for target in _set_to_none(getattr(node, "targets", None) or [node.target], node.value)  # type: ignore[union-attr]
     }
-    passed_on = set(filter(_OFTEN_NONE.search, _only_passed_on(nodes)))
+    passed_on = set(filter(_OFTEN_NONE.search, _only_passed_on(definition, nodes)))
     found.update((name,) for name in passed_on)
     nothing |= passed_on
     returned = list(_returned(nodes))
@@ -68,12 +69,14 @@ def may_be_none(definition: Definition) -> set[Path]:
     return found
 
 
-def _only_passed_on(nodes: list[ast.AST]) -> set[str]:
+def _only_passed_on(definition: Definition, nodes: list[ast.AST]) -> set[str]:
     """The variables that are handed to other functions or returned, and not computed with."""
     handed: list[ast.expr] = []
     for node in nodes:
         if isinstance(node, ast.Call) and last_name(node) not in OPERATIONS:
-            handed += [*node.args, *(one.value for one in node.keywords)]
+            # A library's function computes with its first argument.
+            is_of_a_library = dotted_name(node).partition(".")[0] in definition.imports
+            handed += [*node.args[is_of_a_library:], *(one.value for one in node.keywords)]
         elif isinstance(node, ast.Return) and node.value is not None:
             handed += getattr(node.value, "elts", [node.value])
     computed = [

@@ -13,7 +13,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tensor_contracts.infer.code import operations
+from tensor_contracts.infer.code import operations, resizing
 from tensor_contracts.infer.code.definitions import Definition, is_none, last_name, words_in
 from tensor_contracts.infer.code.layers import ARITHMETIC, Layers
 from tensor_contracts.infer.code.operations import OPERATIONS, Arguments, broadcast
@@ -26,8 +26,10 @@ from tensor_contracts.infer.code.symbols import (
     is_read,
     is_size,
 )
+from tensor_contracts.spec.sizes import Operation, Size, names_in
 
 _WITH_A_PATTERN = ("rearrange", "reduce", "repeat", "einsum")
+_CONTAINERS = ("Sequential", "Functional")
 
 
 class Reading(NamedTuple):
@@ -37,20 +39,25 @@ class Reading(NamedTuple):
     may_change_width: bool = False  # by way of layers that could not be followed
 
 
-def read_function(
-    definition: Definition | None, arguments: dict[str, Any], paths: Collection[str], is_stock: bool
-) -> Reading:
-    """`arguments` have symbols for their axes, and `paths` are the numbers that were recorded.
-
-    A stock layer of a framework is known by its widths, and its source is not read.
-    """
+def read_stock_layer(kind: str, arguments: dict[str, Any], paths: Collection[str]) -> Reading:
+    """A framework's own layer is known by its class and its widths. Its source is not read."""
     found = Evidence()
-    if is_stock:
-        first = next(iter(arguments.values()), None)
-        result = Layers(None, paths, found).apply("self", first)
-        return Reading(found, result if result is not first else None, set())
+    layers = Layers(None, paths, found)
+    layers.note_stock(kind)
+    first, state, *_ = *arguments.values(), None, None
+    result = layers.apply("self", first, state)
+    return Reading(found, result if result is not first else None, set(), kind in _CONTAINERS)
+
+
+def read_function(
+    definition: Definition | None, arguments: dict[str, Any], paths: Collection[str]
+) -> Reading:
+    """`arguments` have symbols for their axes, and `paths` are the numbers that were recorded."""
+    found = Evidence()
     if definition is None:
         return Reading(found, None, set())
+    found.resizes = resizing.resizes(definition.node.name)
+    found.selects = resizing.selects(definition.node.name)
     reader = _Reader(definition, arguments, paths, found)
     with contextlib.suppress(RecursionError):  # an expression of hundreds of terms
         reader.run(definition.node.body)
@@ -78,6 +85,7 @@ class _Reader:
         self._values = {**{x: f"{{{x}}}" for x in paths if x.isidentifier()}, **values}
         self._values["self"] = _Own("self")
         self._branches = 0  # how many lie around the current statement
+        self._kept: dict[str, str] = {}  # how many rows a mask keeps, by its source
 
     def run(self, statements: list[ast.stmt]) -> bool:
         """Read the statements, and say whether the code goes on after them."""
@@ -145,9 +153,12 @@ class _Reader:
     def value(self, node: Any) -> Any:
         """The value of an expression, by the method that is named after its kind of node."""
         try:
-            return getattr(self, f"_{type(node).__name__.lower()}", lambda node: None)(node)
+            value = getattr(self, f"_{type(node).__name__.lower()}", lambda node: None)(node)
         except LookupError:
             return None
+        if isinstance(value, Shaped) and value.sure:
+            self._found.keep_apart(value.axes)
+        return value
 
     def _name(self, node: ast.Name) -> Any:
         return self._values.get(node.id)
@@ -190,7 +201,8 @@ class _Reader:
         return broadcast(self._found, left, right)
 
     def _compare(self, node: ast.Compare) -> Any:
-        return broadcast(self._found, self.value(node.left), self.value(node.comparators[0]))
+        both = broadcast(self._found, self.value(node.left), self.value(node.comparators[0]))
+        return both and replace(both, is_mask=True)
 
     def _attribute(self, node: ast.Attribute) -> Any:
         owner = self.value(node.value)
@@ -200,6 +212,8 @@ class _Reader:
             return OPERATIONS[node.attr](self._found, owner, Arguments([], {}))
         if isinstance(owner, Shaped) and node.attr == "shape":
             return self._shape_of(owner)
+        if isinstance(owner, Repeated) and node.attr in ("values", "indices"):
+            return owner.item
         return owner.get(node.attr) if isinstance(owner, dict) else None
 
     def _own(self, path: str) -> Any:
@@ -220,6 +234,10 @@ class _Reader:
             ends = [(end, self.value(end)) for end in (key.lower, key.upper, key.step)]
             if all(end is None or (type(at) is int) for end, at in ends) and ends[2][1] != 0:
                 return owner[slice(*(at for _, at in ends))]
+        if owner is None:  # it may be a tensor, or a list that becomes one
+            for cut in getattr(key, "elts", [key]):
+                if isinstance(cut, ast.Slice):
+                    self._sliced(self._found.unknown(), cut)
         at = self.value(key)
         if isinstance(owner, _Own) and type(at) is int:
             return self._own(f"{owner.path}[{at}]")
@@ -244,23 +262,36 @@ class _Reader:
                 axes.append(self._sliced(rest.pop(0), key))
             elif is_size(index := self.value(key)):
                 rest.pop(0)
-            elif isinstance(index, Shaped) or not axes:  # a mask, or a tensor of indices
-                return replace(x, axes=(*axes, self._found.decided(), *rest[1:]), sure=False)
+            elif isinstance(index, Shaped) or not axes:
+                taken = self._taken(key, index)
+                is_sure = x.sure and len(keys) == 1 and isinstance(index, Shaped) and index.sure
+                is_sure = is_sure and not (index.is_mask and len(index.axes) != 1)
+                return replace(x, axes=(*axes, *taken, *rest[1:]), sure=is_sure)
             else:  # most likely the counter of a loop
                 x, rest = replace(x, sure=False), rest[1:]
         return x.with_axes(axes + rest)
 
+    def _taken(self, key: ast.expr, index: Any) -> tuple[Any, ...]:
+        """The axes that stand for one that is indexed by a mask, or by a tensor of indices."""
+        if isinstance(index, Shaped) and index.sure and index.is_whole and not index.is_mask:
+            return index.axes
+        self._found.selects |= isinstance(index, Shaped) and index.is_mask
+        return (self._kept.setdefault(ast.unparse(key), self._found.free()),)
+
     def _sliced(self, size: Any, cut: ast.Slice) -> Any:
         start = 0 if cut.lower is None else self.value(cut.lower)
         stop = size if cut.upper is None else self.value(cut.upper)
-        if cut.step is not None or not (is_size(start) and is_size(stop)):
+        if cut.step is not None:
             return self._found.decided()
-        if type(start) is int and start < 0:
-            return self._found.decided()  # it may reach past the first entry
+        if (start, stop) in ((0, 1), (-1, size)):
+            return 1
         if type(stop) is int and stop < 0:
             stop = combine("-", size, -stop)
-        elif cut.upper is not None and (type(stop) is int or is_read(stop)):
-            return self._found.decided()  # it may reach past the last
+        elif cut.upper is not None and is_size(stop) and all(map(is_read, names_in(stop))):
+            stop = None  # a limit, which may lie past the last entry
+        if not (is_size(start) and is_size(stop)) or _is_negative(start):
+            self._found.resizes = True
+            return self._found.free(size)
         return combine("-", stop, start)
 
     def _call(self, node: ast.Call) -> Any:
@@ -268,13 +299,17 @@ class _Reader:
         args = self._tuple(ast.Tuple(node.args))
         keywords = {one.arg: self.value(one.value) for one in node.keywords if one.arg}
         receiver = self.value(node.func.value) if isinstance(node.func, ast.Attribute) else None
+        layer: Any
         if isinstance(receiver, _Own):
             layer = _Own(f"{receiver.path}.{name}")
         else:
             layer = None if isinstance(node.func, ast.Attribute) else self.value(node.func)
+        first, second = [*args, *keywords.values(), None, None][:2]
         if isinstance(layer, _Own):
-            first = next(iter([*args, *keywords.values()]), None)
-            return self.layers.apply(layer.path, first)
+            found.selects |= resizing.selects(name)
+            return self.layers.apply(layer.path, first, second)
+        if isinstance(node.func, ast.Call) and name[:1].isupper():
+            return self.layers.apply_new(node.func, first)
         texts = [x.value for x in node.args if isinstance(x, ast.Constant) and type(x.value) is str]
         if name in _WITH_A_PATTERN and texts:
             tensors = [
@@ -296,11 +331,29 @@ class _Reader:
             shape, axis = self._shape_of(x), Arguments(rest, keywords).axis(0)
             axis = 0 if name == "len" else axis
             return shape[axis] if shape and type(axis) is int else None if rest else shape
+        if name == "squeeze" and not (rest or keywords) and (isinstance(x, Shaped) or not args):
+            return Shaped((), has_rank=False, is_squeezed=True)
+        if resizing.selects(name):
+            found.selects = True
+            return None
+        if resizing.resizes(name):
+            found.resizes |= not isinstance(x, Shaped)
+            call = Arguments(rest, keywords)
+            return resizing.resized(found, name, x, call) if isinstance(x, Shaped) else None
+        if isinstance(x, Shaped) and name in ("topk", "top_k"):
+            return resizing.top(found, x, Arguments(rest, keywords))
         if isinstance(x, Shaped) and name in OPERATIONS:
             return OPERATIONS[name](found, x, Arguments(rest, keywords))
         if keywords and not args and (name[:1].isupper() or name == "dict"):
             return keywords  # a dataclass, such as a model's output
         return replace(x, sure=False) if isinstance(x, Shaped) else None
+
+
+def _is_negative(size: Size) -> bool:
+    """Whether it counts from the end, and so may reach past the first entry."""
+    if isinstance(size, Operation):
+        return size.operator == "-" and (size.left == 0 or _is_negative(size.left))
+    return isinstance(size, int) and size < 0
 
 
 def _unpacked(targets: list[ast.expr], value: Any) -> list[Any]:

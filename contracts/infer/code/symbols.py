@@ -5,7 +5,8 @@ A symbolic size is a number, a symbol, or arithmetic on these. A symbol is text:
     "@3"             an axis of an argument
     "{self.width}"   what a spec would read
     "!4"             a size that the code decides, though it cannot be told how
-    "?5"             a size of which nothing is known
+    "~5"             a free size: limits or values decide it, so that no rule holds for it
+    "?6"             a size of which nothing is known
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
 from tensor_contracts.backends.unknown import OPERATORS
-from tensor_contracts.spec.sizes import Operation, Size
+from tensor_contracts.spec.sizes import Operation, Size, names_in
 
 EXACTLY = "quotient"
 """The operator of a division that the code needs to leave no remainder."""
@@ -33,6 +34,8 @@ class Shaped:
     is_whole: bool = False  # whether it holds integers or bools
     channels_last: bool = False
     has_rank: bool = True  # if not, `axes` are only the last ones
+    is_mask: bool = False  # whether it holds bools
+    is_squeezed: bool = False  # whether its rank depends on which sizes are 1
 
     def with_axes(self, axes: Iterable[Size]) -> Shaped:
         return replace(self, axes=tuple(axes))
@@ -58,6 +61,12 @@ class Evidence:
     def __init__(self) -> None:
         self.names: dict[Size, str] = {}
         self.equalities: list[tuple[Size, Size]] = []
+        self.apart: set[tuple[Size, Size]] = set()  # sizes that the code has no need to be equal
+        self.fitted: list[tuple[Size, Size]] = []  # a size, and an axis of what is resized to it
+        self.origins: dict[Size, Size] = {}  # what each free size was made from
+        self.given_widths: set[Size] = set()  # that its layers give
+        self.resizes = False  # whether it cuts, pads or resizes in a way that follows no rule
+        self.selects = False  # whether values decide how many rows it keeps
         self._numbers = itertools.count()
 
     def unknown(self) -> str:
@@ -65,6 +74,16 @@ class Evidence:
 
     def decided(self) -> str:
         return f"!{next(self._numbers)}"
+
+    def free(self, before: Size | None = None) -> str:
+        """`before` is the size that the axis had until then."""
+        symbol = f"~{next(self._numbers)}"
+        if before is not None:
+            self.origins[symbol] = self.origins.get(before, before)
+        return symbol
+
+    def keep_apart(self, sizes: Iterable[Size]) -> None:
+        self.apart.update(itertools.permutations(sizes, 2))
 
     def name(self, size: Any, name: str) -> None:
         if isinstance(size, (str, Operation)) and not name.startswith("_"):
@@ -91,7 +110,12 @@ class Evidence:
     def _either_size(self, a: Size, b: Size) -> Size:
         if a == b:
             return a
-        return self.decided() if is_decided(a) or is_decided(b) else self.unknown()
+        if is_free(a) or is_free(b):
+            return self.free()
+        if is_decided(a) or is_decided(b):
+            return self.decided()
+        is_known = not any(name[0] == "?" for size in (a, b) for name in names_in(size))
+        return self.free() if is_known else self.unknown()
 
 
 def is_size(value: Any) -> TypeGuard[Size]:
@@ -103,7 +127,11 @@ def is_read(size: Size) -> bool:
 
 
 def is_decided(size: Size) -> bool:
-    return isinstance(size, str) and size[0] in "{!"
+    return isinstance(size, str) and size[0] in "{!~"
+
+
+def is_free(size: Size) -> bool:
+    return any(name[0] == "~" for name in names_in(size))
 
 
 def combine(operator: str, left: Size, right: Size) -> Size:

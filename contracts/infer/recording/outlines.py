@@ -85,14 +85,16 @@ class Outliner:
 
     def __init__(self) -> None:
         self.open_axes: list[OpenAxis] = []
+        self.has_met_a_proxy = False  # which contracts let pass, as under `torch.fx`
 
     def outline(self, value: Any, depth: int = 0) -> Outline:
         if value is None:
             return NONE
-        if (number := _NUMBERS.get(type(value))) is not None:
+        cls: type = type(value)
+        if (number := _NUMBERS.get(cls)) is not None:
             return number
         kind = kind_of(value)
-        if kind == "tensor":
+        if kind == "tensor" or (kind == "atom" and registry.framework_of(cls)):
             return self._tensor(value)
         if kind in ("atom", "opaque") or depth > _MAX_DEPTH:
             return OTHER
@@ -108,7 +110,7 @@ class Outliner:
         try:
             facts = registry.describe(value)
         except Unchecked:
-            facts = None
+            facts, self.has_met_a_proxy = None, True
         if facts is None:
             return OTHER
         if facts.framework == "python":

@@ -81,6 +81,8 @@ class Recorder:
             self._keep(begun, begun.call._replace(raised=type(error).__name__))
 
     def _keep(self, begun: Begun, call: Call) -> None:
+        if begun.outliner.has_met_a_proxy and not call.has_tensors():
+            return
         self._has_met_tensors = self._has_met_tensors or call.has_tensors()
         for one in _with_open_sizes_tried(call, begun) if begun.outliner.open_axes else (call,):
             with _locks[0]:

@@ -123,6 +123,8 @@ class Draft:
         if self.tag == "tensors" and len(self.options) == 1:
             (one,) = self.options
             axes = tuple(axis.symbol for axis in one.axes)
-            return Shaped(axes, True, one.is_whole, one.has_mark("channels last"), not one.run)
+            is_mask = any(outline.name == "bool" for _, outline in one.seen)
+            is_last = one.has_mark("channels last")
+            return Shaped(axes, True, one.is_whole, is_last, not one.run, is_mask)
         parts = {key: part.for_the_reader() for key, part in self.parts.items()}
         return {"fields": parts, "items": list(parts.values())}.get(self.tag)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from tensor_contracts.backends.size_attributes import is_of_an_inner_layer
 from tensor_contracts.infer.code.symbols import EXACTLY, combine, is_read, substituted
@@ -23,19 +23,23 @@ _OF_A_LIMIT = re.compile(r"(?i)max|min_|batch|block_size|context|ctx|position|le
 _SHRINKS = re.compile(r"(?i)pool|conv|stride|down|interpolate|resize")
 
 
-def read_attributes(groups: Groups) -> None:
-    """Give a size as `{self.width}` where that attribute, and no other, may be meant."""
+def read_attributes(groups: Groups, given_widths: Collection[Size]) -> None:
+    """Give a size as `{self.width}` where that attribute, and no other, may be meant.
+
+    `given_widths` are those of the outputs of layers, which say nothing of an argument.
+    """
     for group in groups.all():
         if group.formula is not None or group.open_in or group.broadcasts_to or group.constant == 1:
             continue
-        reads = _own(groups.reads_equal_to(group.sizes))
+        reads = [] if group.is_free else _own(groups.reads_equal_to(group.sizes))
         if group.varies:
             reads = [x for x in reads if group.is_of_results or not _OF_A_LIMIT.search(x)]
             is_input = not group.is_of_results
             reads.sort(key=lambda read: bool(_OF_AN_OUTPUT.search(read)) == is_input)
             group.formula = next(iter(reads), None)
         elif len({read.rpartition(".")[2] for read in reads}) == 1:
-            if _may_be_meant(groups, group, reads[0]):
+            is_given = reads[0] in given_widths and not group.is_of_results
+            if not is_given and _may_be_meant(groups, group, reads[0]):
                 group.formula = reads[0]
 
 
@@ -65,13 +69,14 @@ def find_arithmetic(groups: Groups, words: set[str]) -> None:
     shrinks = any(map(_SHRINKS.search, words))
     earlier: list[Group] = []
     for group in groups.all():
-        if group.formula is None and group.varies and not (group.is_uneven or group.broadcasts_to):
+        has_no_rule = group.is_uneven or group.broadcasts_to or group.is_free
+        if group.formula is None and group.varies and not has_no_rule:
             found = (
                 x for x in _candidates(groups, group, earlier, shrinks) if groups.confirm(group, x)
             )
             group.formula = next(found, None)
         is_plain = group.formula is None or all(map(is_read, names_in(group.formula)))
-        if is_plain and not group.broadcasts_to and not group.is_uneven:
+        if is_plain and not has_no_rule:
             earlier.append(group)
 
 
@@ -79,6 +84,7 @@ def _candidates(
     groups: Groups, group: Group, earlier: list[Group], shrinks: bool
 ) -> Iterator[Size]:
     usable = [one for one in earlier if group.sizes.keys() <= one.sizes.keys()]
+    usable = [one for one in usable if not groups.are_fitted(group, one)]
     beside = {groups.get(x.symbol) for axis in group.axes for x in axis.tensor.axes}
     apart = [one for one in usable if one not in beside and one.constant != 1]
     for count in (2, 3):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 from tensor_contracts.infer.code.symbols import value_of
@@ -19,6 +20,7 @@ class Group:
         self.name = ""  # that the code gives it
         self.formula: Size | None = None  # in other axes, and in what a spec can read
         self.is_decided = False  # by the code, though there is no formula
+        self.is_free = False  # if so, what it has equalled so far shows nothing
         self.broadcasts_to: Group | None = None
 
     @property
@@ -67,6 +69,7 @@ class Groups:
 
     def __init__(self, axes: Iterable[AxisDraft], calls: Sequence[Call]) -> None:
         self._of = {x.symbol: Group(x) for x in axes if UNEVEN not in x.sizes.values()}
+        self._fitted: set[tuple[AxisDraft, AxisDraft]] = set()
         self._numbers = [
             {f"{{{path}}}": n for path, n in zip(call.paths, call.numbers, strict=True)}
             for call in calls
@@ -88,8 +91,21 @@ class Groups:
         first.sizes.update(second.sizes)
         first.open_in |= second.open_in
         first.name = first.name or second.name
+        first.is_free = first.is_free or second.is_free
         first.formula = second.formula if first.formula is None else first.formula
         self._of.update({axis.symbol: first for axis in second.axes})
+
+    def note_fitted(self, fitted: Iterable[tuple[Size, Size]]) -> None:
+        """Each pair is a size, and an axis of a tensor that the code resizes to it."""
+        axes = {axis.symbol: axis for group in self.all() for axis in group.axes}
+        for target, axis in ((axes.get(str(a)), axes.get(str(b))) for a, b in fitted):
+            if target and axis and target.tensor is not axis.tensor:
+                self._fitted.update((target, one) for one in axis.tensor.axes[1:])
+
+    def are_fitted(self, a: Group, b: Group) -> bool:
+        """Whether the code resizes one to the other, which shows that they may differ."""
+        pairs = itertools.product(a.axes, b.axes)
+        return any((x, y) in self._fitted or (y, x) in self._fitted for x, y in pairs)
 
     def confirm(self, group: Group, formula: Size) -> bool:
         """Whether `formula` has given the size of `group` in every call."""

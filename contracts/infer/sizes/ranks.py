@@ -29,7 +29,9 @@ class Ranks:
 
     def _options(self, tensor: TensorDraft, tensors: list[TensorDraft]) -> list[TensorDraft]:
         ranks = sorted(_ranks(tensor))
-        if any(one.kind == "unranked" for _, one in tensor.seen):
+        code = tensor.by_code
+        is_squeezed = isinstance(code, Shaped) and code.is_squeezed and (code.sure or ranks[-1])
+        if is_squeezed or any(one.kind == "unranked" for _, one in tensor.seen):
             return [self._with_axes(tensor, 0, "...")]
         if len(ranks) == 1:
             return [self._with_axes(tensor, ranks[0])]

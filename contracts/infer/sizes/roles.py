@@ -23,7 +23,7 @@ def _words(alternatives: str) -> re.Pattern[str]:
 
 _NO_BATCH = _words(
     "w|weight|kernel|bias|table|matrix|codebook|center|centroid|anchor|prototype|mean|std|gamma|"
-    "beta|freq|causal|attn_mask|tgt_mask|src_mask"
+    "beta|freq|causal|attn_mask|tgt_mask|(last|next|final|bootstrap)_(value|done)"
 )
 _SOURCE = _words("memory|context|ctx|enc|encoder|encoded|src|source|cond|prompt|past|cache")
 _KEYS = _words("k|v|kv|key|value")
@@ -31,12 +31,16 @@ _SCORES = _words("mask|attn|attention|att")
 _IN_HEADS = _words("q|k|v|query|key|value|mask|score|attn|attention|head")
 _CLASSES = _words("logit|score|prob|probabilitie|log_prob|classifier|lm_head|one_?hot")
 _IMAGE = _words("img|image|pixel|picture|frame")
+_TARGETS = _words("label|target|tgt|decoder")
+_TRANSLATES = re.compile(r"(?i)seq2seq|ConditionalGeneration|translat")
 _BOXES = _words("b?box|b?boxe")
 
 
 def has_no_batch(tensor: TensorDraft, label: str) -> bool:
     """Whether it is a weight, a table or the like, whose first axis counts no samples."""
-    is_named_so = _NO_BATCH.search(label) and len(tensor.axes) <= 2 and not tensor.is_result
+    is_square = len({tuple(axis.sizes.values()) for axis in tensor.axes}) == 1
+    is_named_so = _NO_BATCH.search(label) or (label == "src_mask" and is_square)
+    is_named_so = is_named_so and len(tensor.axes) <= 2 and not tensor.is_result
     return bool(is_named_so or tensor.has_mark("weight"))
 
 
@@ -54,14 +58,21 @@ def roles_of(tensor: TensorDraft, label: str, is_sample: bool, company: set[str]
     shape = list(tensor.seen[0][1].sizes)[-rank:]
     looks_so = customary_names(shape)[0] and (is_sample or tensor.run)
     is_image = looks_so or (rank == 3 and _IMAGE.search(label))
+    is_image = is_image or ("one image" in company and rank == 2 and _is_a_map(tensor, label))
     is_single = is_sample or tensor.run or is_image or (tensor.is_in_each and rank < 3)
     if is_single:
         return _of_a_sample(tensor, label, shape, company)
     return [BATCH, *_of_a_sample(tensor, label, shape[1:], company)]
 
 
+def _is_a_map(tensor: TensorDraft, label: str) -> bool:
+    """Whether it may hold a label for each pixel of an image beside it."""
+    return tensor.is_whole or "mask" in label
+
+
 def _of_a_sample(tensor: TensorDraft, label: str, shape: list[int], company: set[str]) -> list[str]:
-    is_source = bool(_SOURCE.search(label))
+    is_input = "translation" in company and not (_TARGETS.search(label) or label == "return")
+    is_source = bool(_SOURCE.search(label)) or (is_input and len(shape) == 1 and tensor.is_whole)
     length = SOURCE_LENGTH if is_source else KEY_LENGTH if _KEYS.search(label) else LENGTH
     width = CLASSES if _CLASSES.search(label) else SOURCE_WIDTH if is_source else WIDTH
     is_scores = _SCORES.search(label) or ("heads" in company and "score" in label)
@@ -76,7 +87,7 @@ def _of_a_sample(tensor: TensorDraft, label: str, shape: list[int], company: set
             return [KEY_LENGTH]
         return [length if tensor.is_whole or "mask" in label else width]
     if len(shape) == 2:
-        if "images" in company and (tensor.is_whole or "mask" in label):
+        if "images" in company and _is_a_map(tensor, label):
             return ["h", "w"]
         return scores if is_scores else [length, "n" if tensor.is_whole else width]
     if len(shape) == 3:
@@ -99,16 +110,29 @@ def _of_an_image(tensor: TensorDraft, label: str, shape: list[int]) -> list[str]
     return ["c", "h", "w"]
 
 
-def company_of(labels: dict[TensorDraft, str], words: set[str], is_sample: bool) -> set[str]:
-    """Which of "images", and attention's "heads" and "keys", the function deals in."""
+def company_of(
+    labels: dict[TensorDraft, str], words: set[str], of_class: set[str], is_sample: bool
+) -> set[str]:
+    """What the function deals in: "images", "one image", "heads", "keys" and "translation".
+
+    `words` are the names that it uses, and `of_class` those that its class does.
+    """
     of_attention = any(_words("head|attn|attention").search(x) for x in (*words, *labels.values()))
     of_attention = of_attention or {"q", "k"} <= words or {"query", "key"} <= words
+    given = {one: label for one, label in labels.items() if is_sample or not one.is_result}
     images = [
         one
-        for one, label in labels.items()
-        if len(one.axes) == 4 - is_sample and not one.is_result
+        for one, label in given.items()
+        if len(one.axes) == 4 - is_sample
         if _IMAGE.search(label) or not (of_attention or _IN_HEADS.search(label))
     ]
-    has_keys = any(_KEYS.search(label) for one, label in labels.items() if not one.is_result)
-    found = {"images": images, "heads": of_attention and not images, "keys": has_keys}
+    has_one = any(len(one.axes) == 3 and _IMAGE.search(label) for one, label in given.items())
+    translates = {"encoder", "decoder"} <= of_class or any(map(_TRANSLATES.search, of_class))
+    found = {
+        "images": images or has_one,
+        "one image": has_one,
+        "heads": of_attention and not images,
+        "keys": any(map(_KEYS.search, given.values())),
+        "translation": translates and any(map(_TARGETS.search, labels.values())),
+    }
     return {word for word, holds in found.items() if holds}

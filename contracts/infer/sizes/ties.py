@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator
 
-from tensor_contracts.infer.code.symbols import Evidence, is_decided, is_read
+from tensor_contracts.infer.code.symbols import Evidence, is_decided, is_free, is_read
 from tensor_contracts.infer.sizes import roles
 from tensor_contracts.infer.sizes.drafts import AxisDraft, TensorDraft
 from tensor_contracts.infer.sizes.groups import Group, Groups
@@ -24,6 +24,7 @@ _HAVE_A_PLACE = (*roles.LENGTHS, "heads", "h", "w")
 
 def tie_by_code(groups: Groups, tensors: list[TensorDraft], evidence: Evidence) -> None:
     """Also gives a group the formula and the name that the source has for it."""
+    groups.note_fitted(evidence.fitted)
     for named, name in evidence.names.items():
         if (group := groups.get(named)) is not None:
             group.name = group.name or name
@@ -46,8 +47,8 @@ def tie_by_code(groups: Groups, tensors: list[TensorDraft], evidence: Evidence) 
             if groups.confirm(group, size):
                 group.formula = size
                 continue
-            if is_decided(size):
-                group.is_decided = True
+            if is_decided(size) or is_free(size):
+                group.is_decided, group.is_free = True, is_free(size)
                 continue
         axis.by_code = None
 
@@ -78,6 +79,8 @@ def tie_by_variation(groups: Groups) -> None:
         is_a_width = second.is_decided and second.role in roles.WIDTHS
         if second.formula is not None and second.is_of_results or is_a_width:
             continue
+        if first.is_free or second.is_free or groups.are_fitted(first, second):
+            continue
         is_batch = first.role == second.role == roles.BATCH
         if first.varies_with(second) and (is_batch or not _are_told_apart(first, second)):
             groups.join(first, second)
@@ -90,7 +93,10 @@ def _are_told_apart(a: Group, b: Group) -> bool:
 
 
 def tie_by_place(
-    groups: Groups, tensors: list[TensorDraft], unbatched: Collection[TensorDraft]
+    groups: Groups,
+    tensors: list[TensorDraft],
+    unbatched: Collection[TensorDraft],
+    evidence: Evidence,
 ) -> None:
     """`unbatched` are the weights and tables among the tensors."""
     for a, b in itertools.combinations(
@@ -100,13 +106,11 @@ def tie_by_place(
             continue
         for ours, theirs in _Shapes(groups, a, b).places(a in unbatched or b in unbatched):
             first, second = groups.get(ours.symbol), groups.get(theirs.symbol)
-            if (
-                first
-                and second
-                and first.agrees_with(second)
-                and _may_tie(first, second, ours, theirs)
-            ):
-                groups.join(first, second)
+            if first and second and first.agrees_with(second):
+                pairs = {(x.symbol, y.symbol) for x in first.axes for y in second.axes}
+                are_apart = pairs & evidence.apart or groups.are_fitted(first, second)
+                if not are_apart and _may_tie(first, second, ours, theirs):
+                    groups.join(first, second)
 
 
 def _may_tie(a: Group, b: Group, ours: AxisDraft, theirs: AxisDraft) -> bool:
@@ -116,10 +120,13 @@ def _may_tie(a: Group, b: Group, ours: AxisDraft, theirs: AxisDraft) -> bool:
             return False
     if a.is_decided or b.is_decided or _are_told_apart(a, b) or _share_a_tensor(a, b):
         return False
-    pair = {ours.role, theirs.role}
-    if theirs.tensor.is_result and len(ours.tensor.axes) == len(theirs.tensor.axes):
-        return True
-    return len(pair) == 1 or not (pair <= {*roles.LENGTHS} or roles.SOURCE_WIDTH in pair)
+    # A bare result takes the place of either length, but must not bring two of them together.
+    is_mapped = len(ours.tensor.axes) == len(theirs.tensor.axes)
+    named = [x for x in (*a.axes, *b.axes) if x.tensor.label != "return" or not is_mapped]
+    found, pair = {x.role for x in named}, {x.role for x in (ours, theirs) if x in named}
+    lengths = [{x.role for x in one.axes if x in named} & {*roles.LENGTHS} for one in (a, b)]
+    are_other_lengths = all(lengths) and not set.intersection(*lengths)
+    return not are_other_lengths and not (len(pair) > 1 and roles.SOURCE_WIDTH in found)
 
 
 class _Shapes:
@@ -151,6 +158,8 @@ class _Shapes:
             both = itertools.product(a.axes, b.axes)
             alike = [(x, y) for x, y in both if x.role == y.role and x.role in _HAVE_A_PLACE]
             pairs = [(a.axes[0], b.axes[0]), *pairs, *alike]
+        both = itertools.product(a.axes, b.axes)
+        pairs += [(x, y) for x, y in both if x.role == y.role in ("h", "w") and not a.axes[3:]]
         if self._only_the_last_are_fixed():
             pairs.append((a.axes[-1], b.axes[-1]))
         for ours, theirs in pairs:
@@ -195,6 +204,7 @@ def tie_by_broadcast(groups: Groups, tensors: list[TensorDraft], evidence: Evide
     """A first axis that is 1 wherever it is not the batch's size becomes `#b`."""
     firsts = [one.axes[0] for one in tensors if one.axes and one.axes[0].role == roles.BATCH]
     batches = list(dict.fromkeys(filter(None, (groups.get(axis.symbol) for axis in firsts))))
+    batches = [one for one in batches if all(x.role not in roles.LENGTHS for x in one.axes)]
     given = [one for one in batches if not one.is_of_results and one.formula is None]
     if not given:
         return
@@ -202,9 +212,11 @@ def tie_by_broadcast(groups: Groups, tensors: list[TensorDraft], evidence: Evide
     combined = [set(map(groups.get, pair)) for pair in evidence.equalities]
     for group in batches:
         has_rank = all(len(axis.tensor.axes) > 1 for axis in group.axes)
-        if group.formula is None and has_rank and not _share_a_tensor(group, batch):
+        is_open = group.formula is None and not group.is_decided
+        if is_open and has_rank and not _share_a_tensor(group, batch):
             pairs = {(size, batch.sizes.get(call, size)) for call, size in group.sizes.items()}
-            has_met = any(a == b for a, b in pairs) or {group, batch} in combined
+            has_met = any(a == b and (a > 1 or not batch.varies) for a, b in pairs)
+            has_met = has_met or {group, batch} in combined
             if has_met and 1 in group.sizes.values() and all(a in (1, b) for a, b in pairs):
                 group.broadcasts_to = batch
 

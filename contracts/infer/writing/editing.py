@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -74,8 +75,12 @@ def _edit(addition: Addition, column: int, style: str, imports: Imports) -> _Edi
         forms = {**proposal.forms, "return": proposal.returns}
         for name in _to_annotate(definition, proposal) if style == "jaxtyping" else ():
             is_optional = name in definition.defaults_to_none()
-            annotations[name] = annotation(proposal.drafts[name], imports, is_optional)
-            del forms[name]
+            draft = proposal.drafts[name]
+            # A longer one would have to be broken into lines, which the decorator can be.
+            text = annotation(draft, copy.deepcopy(imports), is_optional)
+            if column + len(f"    {name}: {text}=None,") <= LINE_LENGTH:
+                annotations[name] = annotation(draft, imports, is_optional)
+                del forms[name]
         returns = forms.pop("return", "...")
         code = contract_code(forms, returns, definition.positional(), package)
     return _Edit(code.lines(LINE_LENGTH - column - len("@")), annotations)
