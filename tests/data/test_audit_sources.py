@@ -75,6 +75,44 @@ def test_file_follows_a_shuffle_or_is_not_named(files):
     assert not tc.audit(Pictures(files[::-1], files=files, indices=range(29, -1, -1))).files
 
 
+class Framed:
+    def __init__(self, paths):
+        self.df = pd.DataFrame({"file": paths}).sample(frac=1, random_state=0)
+
+    def __len__(self):
+        return len(self.df)
+
+
+class ByLabel(Framed):
+    def __getitem__(self, index):
+        return np.array(Image.open(self.df.loc[index, "file"]))
+
+
+class ByPosition(Framed):
+    def __getitem__(self, index):
+        return np.array(Image.open(self.df.iloc[index]["file"]))
+
+
+class ByColumn(Framed):
+    def __getitem__(self, index):
+        return np.array(Image.open(self.df["file"][index]))
+
+
+def test_file_in_a_shuffled_frame_is_the_right_one_or_none(files):
+    for kind in (ByLabel, ByPosition):
+        assert list(tc.audit(kind(files)).files.values()) == [files[7]]
+    assert not tc.audit(ByColumn(files)).files
+
+
+def test_file_of_the_input_is_named_and_not_that_of_its_mask(files):
+    masks = [f"masks/{i}.png" for i in range(30)]
+    both = {"mask_paths": masks, "image_paths": files}
+    for attributes in (both, {"df": pd.DataFrame(both)}, {"label_files": masks, "xs": files}):
+        assert tc.audit(Pictures(files, **attributes)).files == {7: files[7]}
+    for attributes in ({"mask_paths": masks}, {"left_files": masks, "right_files": files}):
+        assert not tc.audit(Pictures(files, **attributes)).files
+
+
 def test_file_of_a_sample_that_raises_is_named(files):
     assert tc.audit(folder([*files[:5], "gone.png"])).files == {5: "gone.png"}
 
@@ -116,6 +154,39 @@ def test_pair_of_arrays_is_read_row_by_row(pair):
     assert report.ok and report.checked == 30 and "Audit of the arrays" in str(report)
     assert report.spec == tc.Spec(("float64[4]", "int64[]"))
     assert tc.audit(pair, ("[4]", "int[] in [0, 2)")).violation_count == 10
+
+
+WORDS = [f"text {i}" for i in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "spec"),
+    [
+        ([X, Y], ("float64[4]", "int64[]")),
+        ((WORDS, Y.tolist()), (..., "int64[]")),
+        ([WORDS, Y], (..., "int64[]")),
+        ((tuple(WORDS), tuple(Y)), (..., "int64[]")),
+        ((WORDS, WORDS), (..., ...)),
+        (({"a": X, "b": Y}, Y), ({"a": "float64[4]", "b": "int64[]"}, "int64[]")),
+        (({"a": X}, {"b": Y.tolist()}), ({"a": "float64[4]"}, {"b": "int64[]"})),
+        (((X, Y), Y), (("float64[4]", "int64[]"), "int64[]")),
+        (([X, Y], Y), (("float64[4]", "int64[]"), "int64[]")),
+    ],
+)
+def test_columns_of_other_kinds_are_read_row_by_row(columns, spec):
+    report = tc.audit(columns)
+    assert report.ok and report.checked == 30 and report.spec == tc.Spec(spec)
+
+
+def test_columns_of_other_kinds_that_do_not_pair_up():
+    for columns in ((WORDS, Y[:29].tolist()), ({"a": X, "b": X[:29]}, Y)):
+        assert "do not pair up" in tc.audit(columns).findings[0]
+
+
+def test_few_samples_are_not_taken_for_columns():
+    sample = {"a": X, "b": Y}
+    for samples in ([X, X], [X, Y[:9]], (sample, sample), ((X, Y), (X, Y)), [WORDS, WORDS]):
+        assert tc.audit(samples).checked == 2
 
 
 def test_arrays_of_unlike_length_are_a_finding():

@@ -86,7 +86,7 @@ def test_many_samples_are_compared_slice_by_slice():
 def test_same_text_under_another_id_is_in_both():
     rows = [{"idx": i, "text": f"the film number {i} was rather too long"} for i in range(40)]
     report = tc.audit(rows[:30], against=[*rows[30:], {**rows[4], "idx": 99}])
-    assert report.findings[0].indices == [4] and "it is sample 10" in report.findings[0]
+    assert report.findings[0].indices == [4] and "is sample 10 of" in report.findings[0]
 
 
 def test_short_rows_are_in_both_only_where_chance_does_not_explain_it():
@@ -177,6 +177,7 @@ def test_other_source_is_checked_before_anything_is_read_and_its_errors_are_told
     with pytest.raises(ValueError, match="nothing to audit against"):
         tc.audit(TRAIN, against=[])
     assert kinds(tc.audit([1, 2], against=map(int, "1x")).warnings) == ["unread"]
+    assert kinds(tc.audit(TRAIN, against=map(int, "x")).warnings) == ["unread"]
 
 
 def test_ctrl_c_in_the_other_source_is_not_ok():
@@ -227,6 +228,12 @@ def test_stream_that_each_worker_repeats_is_a_finding(name, batch_size):
 def test_workers_that_make_their_own_samples_repeat_nothing(make):
     report = tc.audit(DataLoader(Stream(make), 8, num_workers=2))
     assert report.ok and not report.warnings
+
+
+@pytest.mark.parametrize("shards", [False, True])
+def test_short_stream_that_each_worker_repeats_is_a_warning(shards):
+    report = tc.audit(DataLoader(Stream(lambda: range(3, 7), shards), num_workers=2))
+    assert report.ok and kinds(report.warnings) == ["same order"] * (not shards)
 
 
 def test_repeated_stream_that_is_augmented_is_a_warning():

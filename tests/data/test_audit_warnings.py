@@ -119,6 +119,13 @@ FAULTS = {
         [7, 40],
         lambda i: TWIN[0, 0, :8] if i in (7, 40) else R.random(8, "float32"),
     ),
+    "label under another key": ("label", [7], lambda i: {"intent": 99 if i == 7 else i % 5}),
+    "blank text": ("empty", [7], lambda i: {"text": " \n" if i == 7 else f"review {i}"}),
+    "image divided twice": ("scale", [7], lambda i: (image() / (255 if i == 7 else 1), i % 5)),
+    "images divided twice": ("scale", EVERY, lambda i: (image() / 255, i % 5)),
+    "divided mask": ("mask", EVERY, lambda i: {"x": image(20), "mask": mask(NEAREST, 1) / 255}),
+    "divided mask in a tuple": ("mask", EVERY, lambda i: (image(20), mask(NEAREST, 3) / 255)),
+    "box of no width": ("boxes", [7], lambda i: {"boxes": np.array([[7, 2, 7 + abs(i - 7), 9]])}),
     "mask in a tuple": ("mask", EVERY, lambda i: (image(20), mask(SMOOTH)[None])),
     "masks in a batch": (
         "mask",
@@ -199,6 +206,54 @@ def test_labels_that_the_collate_function_shifts(shift):
     assert warned(report) == [("shifted", EVERY)] * shift
 
 
+@pytest.mark.parametrize("kind", ["lost", "prompt", "masked"])
+def test_labels_that_the_collate_function_ignores(kind):
+    def collate(rows):
+        ids = torch.tensor(np.stack(rows))
+        kept = {"lost": ids < 0, "prompt": torch.arange(8) > 4, "masked": ids % 7 == 0}[kind]
+        inputs = torch.where(kept, 4, ids) if kind == "masked" else ids
+        return {"input_ids": inputs, "labels": torch.where(kept, ids, -100)}
+
+    report = tc.audit(DataLoader([tokens(8) for _ in EVERY], 8, collate_fn=collate))
+    assert warned(report) == [("ignored", EVERY)] * (kind == "lost")
+
+
+def erased(picture):
+    picture[:, 3:9, 2:10] = R.normal(size=(3, 6, 8))
+    return picture
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [
+        lambda x: x + R.normal(0, 0.05, x.shape).astype("float32"),
+        lambda x: x + R.normal(0, 0.4, x.shape).astype("float32"),
+        erased,
+        lambda x: erased(x) if R.random() < 0.5 else x,
+        lambda x: x[:, 2:14, 3:15],
+    ],
+)
+@pytest.mark.parametrize("darkness", [1, 6])
+def test_augmented_training_set_has_no_other_scale_or_size(augment, darkness):
+    train = [augment(image() ** darkness) for _ in range(200)]
+    assert not tc.audit(train, against=[image() ** darkness for _ in EVERY]).warnings
+
+
+@pytest.mark.parametrize("darkness", [1, 6])
+def test_training_set_that_alone_is_normalised_has_another_scale(darkness):
+    pictures = np.stack([image() ** darkness for _ in range(200)])
+    train = (pictures[:140] - pictures.mean()) / pictures.std()
+    assert warned(tc.audit(train, against=pictures[140:])) == [("scale", [])]
+
+
+@pytest.mark.parametrize("trend", [np.linspace(-2, 2, 900), np.linspace(-7, 2, 900)])
+@pytest.mark.parametrize("shape", [(24,), (24, 1)])
+def test_series_with_a_trend_has_no_other_scale_later_on(trend, shape):
+    for series in (trend + R.normal(0, 0.02, 900), np.exp(4 * trend)):
+        windows = [(series[i : i + 24].reshape(shape), series[i + 24]) for i in range(870)]
+        assert not tc.audit(windows[:720], against=windows[720:]).warnings
+
+
 def uneven(least=1):
     return tokens(least + int(R.lognormal(2.5, 1.8))) % 50
 
@@ -218,6 +273,11 @@ def masked_language():
 
 def centred(count):
     return np.hstack([R.uniform(0.3, 0.7, (count, 2)), R.uniform(0.05, 0.4, (count, 2))])
+
+
+def instruction(i, has_input):
+    given = "word " * (400 if i == 6 else 2) * bool(has_input)
+    return {"instruction": f"Say what {i} is for.", "input": given, "output": "Well, " * 9}
 
 
 HEALTHY = {
@@ -241,6 +301,19 @@ HEALTHY = {
     "empty masks": lambda i: {"image": image(20), "mask": mask(NEAREST) * (i != 7)},
     "depth": lambda i: (image(20), blob() * (R.random((20, 20)) < 0.3)),
     "clipped depth": lambda i: {"image": image(20), "depth": np.minimum(blob(), 5)},
+    "clipped depth in a tuple": lambda i: (image(20), np.minimum(blob(), 5)),
+    "depth clipped at both ends": lambda i: {"x": image(40), "y": np.clip(blob(40) - 6, 0, 14)},
+    "clipped depth with holes": lambda i: (image(20), np.minimum(blob(), 6) * (blob() > 3)),
+    "clipped sparse depth": lambda i: (image(20), np.minimum(blob(), 8) * (image(20)[0] < 0.3)),
+    "rare class after a gap": lambda i: (image(), 20 if i % 50 == 7 else i % 5),
+    "one sample after a gap": lambda i: (image(), 9 if i == 7 else i % 3),
+    "sparse ids": lambda i: (image(), 1000 + 37 * i if i % 40 == 0 else i % 3),
+    "lists of sparse ids": lambda i: (image(), np.array([0, 1, 2 if i % 40 else 500 + i])),
+    "ids behind the label": lambda i: (image(), i % 2, 999 if i == 7 else i % 4),
+    "input that is usually empty": lambda i: instruction(i, i % 5 < 2),
+    "input that is seldom empty": lambda i: instruction(i, i % 40),
+    "input that is seldom there": lambda i: instruction(i, i % 6 == 0),
+    "single characters": lambda i: " " if i % 40 == 0 else "abc"[i % 3],
     "heat map": lambda i: (image(20), np.exp(-(blob() ** 2) / 4)),
     "alpha matte": lambda i: (image(20), np.clip(6 - blob(), 0, 1)),
     "soft mask": lambda i: {"image": image(20), "mask": 1 / (1 + np.exp(blob() / 3 - 2))},

@@ -8,18 +8,21 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tensor_contracts.backends import datasets, registry
+from tensor_contracts.backends.data import samplers
 from tensor_contracts.data.audit import contents, findings
 from tensor_contracts.data.audit.causes import one_line
+from tensor_contracts.data.audit.contents import Compared
 from tensor_contracts.data.audit.file_names import FileNames
 from tensor_contracts.data.audit.ranks import merged
 from tensor_contracts.data.audit.reading import Pass, Reading
 from tensor_contracts.data.audit.remarks import about, counted, listed
 from tensor_contracts.data.audit.report import Report
 from tensor_contracts.data.audit.rows import Arrays, by_position
-from tensor_contracts.data.audit.sources import SourceReader
+from tensor_contracts.data.audit.shared_parts import shared_by
+from tensor_contracts.data.audit.sources import Options, SourceReader
 from tensor_contracts.data.audit.tally import contract_for
 from tensor_contracts.data.origins import name_of
 from tensor_contracts.data.sampler import BucketSampler, whole_number
@@ -70,21 +73,18 @@ def audit(
     if form is not None:
         contract_for(form)  # so that a faulty spec is refused before anything is read
     limit = None if limit is None else whole_number(limit, "limit", 1)
-    options = _Options(form, whole_number(workers, "workers", 0), limit)
-    source = _opened(source, "audit", options)
+    options = Options(form, whole_number(workers, "workers", 0), limit, against is not None)
+    given, source = source, _opened(source, "audit", options)
     other = None if against is None else _opened(against, "against", options)
     own = _read(source, options)
     _refuse_empty(own, source, "audit")
-    reading, others = own.reading, []
+    reading, compared = own.reading, None
     if other is not None and not reading.interrupted:
-        others.append(_read(other, options, thorough=False))
-        _refuse_empty(others[0], other, "audit against")
-        if _may_change(against, others[0]):
-            others.append(_read(_opened(against, "against", options), options, thorough=False))
+        compared = _read_other(own, given, other, against, options)
     files, said = FileNames(own), contents.Said([], [], [])
     try:
-        said = contents.judged(own, others)
-        others.clear()
+        said = contents.judged(own, compared)
+        compared = None
         reading.forget_contents()
         report = _report(own, math.inf)
     except KeyboardInterrupt:
@@ -102,25 +102,39 @@ def audit(
     return report
 
 
-class _Options(NamedTuple):
-    form: Written | None
-    workers: int
-    limit: int | None
-
-
-def _opened(source: Any, taker: str, options: _Options) -> Any:
-    source = source() if _makes_samples(source) else source
+def _opened(source: Any, taker: str, options: Options) -> Any:
+    source = samplers.unwrapped(source() if _makes_samples(source) else source)
     _refuse_misuse(source, taker, options.workers, options.limit)
     return source
 
 
-def _read(source: Any, options: _Options, thorough: bool = True) -> Pass:
-    """The source that is audited is read `thorough`ly. The other is only compared with it."""
-    reader = SourceReader(options.form if thorough else None, *options[1:], thorough)
+def _read(source: Any, options: Options) -> Pass:
+    reader = SourceReader(options if options.thorough else options._replace(form=None))
     rows = by_position(source, options.form)
     reader.read(rows)
     reading, epochs = merged(reader.reading)
     return Pass(rows, reading, epochs, "the arrays" if type(rows) is Arrays else _title(source))
+
+
+def _read_other(own: Pass, given: Any, other: Any, against: Any, options: Options) -> Compared:
+    """Read `other`, which is `against` opened, and then whichever source must be read again."""
+    options = options._replace(thorough=False)
+    first = _read(other, options)
+    _refuse_empty(first, other, "audit against")
+    shared = shared_by(own.reading.given, first.reading.given)
+    options, passes = options._replace(columns=shared.columns), [own, first]
+    for side, source in enumerate((given, against)):
+        if shared.stale[side] and shared.is_possible:
+            if is_possible := _can_be_read_again(source) and not any(
+                one.reading.interrupted for one in passes
+            ):
+                passes[side] = _read(_opened(source, "audit", options), options)
+            is_possible = is_possible and len(passes[side].reading.given.hashes) > 0
+            shared = shared._replace(is_possible=is_possible)
+    again = None
+    if not any(one.reading.interrupted for one in passes) and _may_change(against, first):
+        again = _read(_opened(against, "against", options), options)
+    return Compared(first, shared, passes[0], passes[1], again)
 
 
 def _refuse_empty(read: Pass, source: Any, purpose: str) -> None:
@@ -129,10 +143,14 @@ def _refuse_empty(read: Pass, source: Any, purpose: str) -> None:
         raise ValueError(f"There is nothing to {purpose}: {name_of(source)} is empty.")
 
 
+def _can_be_read_again(source: Any) -> bool:
+    return not isinstance(getattr(source, "dataset", source), Iterator)
+
+
 def _may_change(source: Any, first: Pass) -> bool:
     """Whether a second pass is possible, and could give other samples."""
     reading = first.reading
-    if reading.interrupted or isinstance(getattr(source, "dataset", source), Iterator):
+    if not _can_be_read_again(source):
         return False
     if reading.indexed:
         return bool(findings.never_drawn(reading, first.epochs))
@@ -238,7 +256,7 @@ def _report(own: Pass, until: float) -> Report:
         which = listed(list(map(index_of, tally.fit_shown)))
         notes.append(f"A spec cannot ask for text or for a class, so this one would take {which}.")
     if report.never_drawn and reading.total and not any("never drawn" in one for one in said):
-        notes.append(findings.never_drawn_words(report.never_drawn, reading.total))
+        notes.append(findings.never_drawn_words(report.never_drawn, reading))
     if reading.indexed and epochs and tally is reading.samples:
         report._length = reading.total or 0
     return report
@@ -248,4 +266,4 @@ def _leaves_samples_out(source: Any, reading: Reading) -> bool:
     if not (reading.indexed and reading.epoch):
         return False
     in_buckets = isinstance(source.batch_sampler, BucketSampler)
-    return in_buckets or registry.loaders().chooses_samples(source)
+    return in_buckets or reading.chosen is not None or registry.loaders().chooses_samples(source)

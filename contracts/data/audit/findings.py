@@ -46,7 +46,8 @@ def never_drawn(reading: Reading, epochs: list[Epoch]) -> int | None:
     if reading.total is None or not epochs or not all(epoch.ended for epoch in epochs):
         return None
     if reading.indexed:
-        return int(reading.total - was_drawn(reading.total, epochs).sum())
+        missed = ~was_drawn(reading.total, epochs)
+        return int((missed if reading.chosen is None else missed & reading.chosen).sum())
     rows = sum(epoch.rows for epoch in epochs)
     return None if not rows or epochs[0].failed else max(reading.total - rows, 0)
 
@@ -59,7 +60,8 @@ def was_drawn(total: int, epochs: list[Epoch]) -> Any:
     return drawn
 
 
-def never_drawn_words(count: int, total: int) -> str:
+def never_drawn_words(count: int, reading: Reading) -> str:
+    total = (reading.total or 0) if reading.chosen is None else int(reading.chosen.sum())
     return f"{count:,} of {total:,} samples ({count / total:.1%}) were never drawn."
 
 
@@ -89,7 +91,7 @@ def of_draws(reading: Reading, epochs: list[Epoch], deliberate: bool) -> Iterato
     missed = never_drawn(reading, epochs)
     gap = None if drawn is None or deliberate or not missed else _unlikely_gap(drawn)
     if missed and reading.total and (stuck or gap):
-        words = never_drawn_words(missed, reading.total)
+        words = never_drawn_words(missed, reading)
         yield words if stuck or not gap else f"{words} They include all of {gap[0]} to {gap[1]}."
 
 

@@ -26,8 +26,10 @@ RICH      so many different values that equal ones are copies
 NO_HASH = 0
 MAX_LABEL = 1023
 """A sample's class, up to this, has the next ten bits, so that its input can be compared alone."""
+MIN_LABEL = -100
+"""A negative class, which stands for none, wraps round into those bits."""
 
-_ALL, _BUT_THE_LABEL = np.uint64(2**64 - 1), np.uint64(2**64 - 1 - 4 * MAX_LABEL)
+_ALL, BUT_THE_LABEL = np.uint64(2**64 - 1), np.uint64(2**64 - 1 - 4 * MAX_LABEL)
 _LARGE = 4096
 _PADDING = (0, -100)
 _MANY_VALUES = 8
@@ -36,7 +38,7 @@ _SORTED_AT_ONCE = 10_000
 
 def hash_of_sample(pieces: list[Any], label: int, level: int) -> int:
     """`pieces` has a number for each piece of the sample."""
-    return hash(tuple(pieces)) & (2**64 - 2**12) | label << 2 | level
+    return hash(tuple(pieces)) & (2**64 - 2**12) | (label & MAX_LABEL) << 2 | level
 
 
 def hash_of_plain(value: Any) -> int:
@@ -92,10 +94,14 @@ def has_many_values(values: Any) -> bool:
 
 
 class Hashes:
-    """The hash of each sample, at 8 bytes. Positions are kept only if they are out of order."""
+    """The hash of each sample, at 8 bytes. Positions are kept only if they are out of order.
+
+    Ids that a hash leaves out are the sample's *name*, whose own hash takes 4 bytes more.
+    """
 
     def __init__(self) -> None:
         self._hashes = array("Q")
+        self._names = array("I")  # it ends at the last sample that has one
         self._start = 0
         self._positions: array[int] | None = None
 
@@ -103,9 +109,17 @@ class Hashes:
         return len(self._hashes)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Hashes) and self._hashes == other._hashes
+        if not isinstance(other, Hashes):
+            return False
+        return self._hashes == other._hashes and self._names == other._names
 
-    def add(self, position: int, value: int) -> None:
+    @property
+    def has_names(self) -> bool:
+        return bool(self._names)
+
+    def add(self, position: int, value: int, name: int = 0) -> None:
+        if name:
+            self._all_names().append(name)
         if not self._continues_at(position):
             self._listed().append(position)
         self._hashes.append(value)
@@ -114,7 +128,14 @@ class Hashes:
         if len(other):
             if other._positions is not None or not self._continues_at(other._start + offset):
                 self._listed().frombytes((other.positions() + np.uint32(offset)).tobytes())
+            if other._names:
+                self._all_names().extend(other._names)
             self._hashes += other._hashes
+
+    def _all_names(self) -> array[int]:
+        if missing := len(self._hashes) - len(self._names):
+            self._names.frombytes(bytes(missing * self._names.itemsize))
+        return self._names
 
     def _continues_at(self, position: int) -> bool:
         if not self._hashes and self._positions is None:
@@ -129,6 +150,26 @@ class Hashes:
     def values(self) -> Any:
         """The hashes as an array over the same memory. None can be added while it is alive."""
         return np.frombuffer(self._hashes, np.uint64)
+
+    def names(self) -> Any:
+        """The hash of each sample's name, or 0."""
+        if not self._names:
+            return np.broadcast_to(np.uint32(0), len(self))
+        return np.frombuffer(self._all_names(), np.uint32)
+
+    def with_names(self, places: Any = slice(None)) -> Any:
+        """Hashes that also tell apart samples which differ only by their names."""
+        values = self.values()[places]
+        return values ^ (self.names()[places].astype(np.uint64) << 32) if self._names else values
+
+    def count_distinct(self, least: int, bits: Any = None) -> int:
+        """How many samples of the level `least` or more differ in these `bits`; or else at all."""
+        values, count = self.values(), 0
+        for (places,) in slices(values):
+            places = places[levels(values[places]) >= least]
+            told = self.with_names(places) if bits is None else values[places] & bits
+            count += len(np.unique(told))
+        return count
 
     def positions(self) -> Any:
         if self._positions is None:
@@ -154,8 +195,8 @@ def telling_bits(hashes: Any) -> Any:
     for (places,) in slices(hashes):
         distinct = np.unique(hashes[places])
         samples += len(distinct)
-        inputs += len(np.unique(distinct & _BUT_THE_LABEL))
-    return _BUT_THE_LABEL if inputs >= 0.8 * samples else _ALL
+        inputs += len(np.unique(distinct & BUT_THE_LABEL))
+    return BUT_THE_LABEL if inputs >= 0.8 * samples else _ALL
 
 
 def slices(*several: Any) -> Iterator[list[Any]]:

@@ -9,26 +9,31 @@ from typing import Any
 from tensor_contracts.data.audit.causes import one_line
 from tensor_contracts.data.audit.profile import ZERO, Look, Part, Profile
 from tensor_contracts.data.audit.remarks import Members, Sign, count_of, listed, sign
+from tensor_contracts.data.audit.roles import name_in
 from tensor_contracts.data.audit.targets import IGNORED
 from tensor_contracts.observe.axes import is_rare
 
 _LEAST_SAMPLES = 20  # below this, nothing is known of what is usual
 _VOID = 255  # the usual label of the pixels that count for nothing
+_PLACEHOLDERS = {99, 999, 9999, 99999, 255, 2**15 - 1, 2**16 - 1, 2**31 - 1}  # for "no class"
 
 
 def of_profile(profile: Profile) -> Iterator[Sign]:
     parts = [part for part in profile.parts.values() if part.looks and part.role != "id"]
     inputs = [part for part in parts if not part.is_target and part.role != "other"]
+    if any(name_in(part.trail) == "instruction" for part in inputs):  # which may need no input
+        inputs = [part for part in inputs if name_in(part.trail) not in ("input", "context")]
     main = max(inputs, key=lambda part: part.commonest("size_bits"), default=None)
     has_tokens = any(part.role == "tokens" for part in parts)
     sizes: dict[tuple[Any, ...], Sign] = {}
     for part in parts:
         yield from _scale(part)
+        yield from _divided_twice(part)
         if not (has_tokens and part.commonest("size_bits") > 1):
             yield from _stray_labels(part)
         yield from of_targets(part)
         if not part.is_item:  # parts of one length are empty or huge together, which is said once
-            for found in (*_empty(part, part is main), *_huge(part)):
+            for found in (*_empty(part, part is main), *_huge(part, part is main)):
                 sizes.setdefault((found.kind, *found.positions), found)
     yield from sizes.values()
 
@@ -60,10 +65,24 @@ def _scale(part: Part) -> Iterator[Sign]:
             yield sign("scale", f"{words} Was it scaled already?", small)
 
 
+def _divided_twice(part: Part) -> Iterator[Sign]:
+    """Colour images in 0 to 1/255: all of them, or a few with no dark images in between."""
+    shape = part.shapes.get(3)
+    if part.role != "none" or not shape or 3 not in (shape[0], shape[2]) or part.low < 0:
+        return
+    tiny = _where(part, lambda look: -9 <= look.magnitude <= -7)
+    usual = count_of(_where(part, lambda look: 0 <= look.magnitude <= 1))
+    dark = _where(part, lambda look: ZERO < look.magnitude < -9 or -7 < look.magnitude < -2)
+    is_all = 0.98 < part.high * 255 < 1.0001
+    is_slip = part.high <= 1 and not dark and is_rare(count_of(tiny), usual)
+    if tiny and (is_all or is_slip):
+        yield sign("scale", f"{part.path} is in 0 to 1/255. Was it divided by 255 twice?", tiny)
+
+
 def _stray_labels(part: Part) -> Iterator[Sign]:
     classes = {label: one for label, one in (part.classes or {}).items() if label != IGNORED}
     total = count_of(classes.values())
-    if total < _LEAST_SAMPLES or part.role == "boxes":
+    if total < _LEAST_SAMPLES or part.role == "boxes" or part.is_name:
         return
     counts: dict[Any, int] = {label: members.count for label, members in classes.items()}
     if all(isinstance(label, str) for label in counts):
@@ -73,12 +92,25 @@ def _stray_labels(part: Part) -> Iterator[Sign]:
     else:
         is_single = part.commonest("size_bits") == 1
         strays = _far_from_the_classes(counts) if is_single else _far_above_the_greatest(counts)
+        strays = _unlike_classes(strays, counts)
         rest = [int(label) for label in counts if label not in strays]
         usual = f"{min(rest)} to {max(rest)}" if is_single else f"at most {max(rest)}"
     if strays and is_rare(sum(counts[label] for label in strays), total):
         shown = one_line(listed([repr(x if isinstance(x, str) else int(x)) for x in strays], 4))
         words = f"{part.path} has the stray label {shown}. The other labels are {usual}."
         yield sign("label", words, (classes[label] for label in strays))
+
+
+def _unlike_classes(far: list[Any], counts: dict[Any, int]) -> list[Any]:
+    """Of labels outside the classes, those that are neither a rare class nor one of many sparse ids."""
+    below, above = [x for x in far if x < 0], [x for x in far if x > 0]
+    if not 0 < len(above) <= 2:
+        return below
+    top = max(label for label in counts if label < min(above))
+    once = max(2, sum(counts.values()) / 1000)
+    return below + [
+        x for x in above if x in _PLACEHOLDERS or (x >= 10 * (top + 1) and counts[x] <= once)
+    ]
 
 
 def _misspelt(counts: dict[str, int]) -> list[str]:
@@ -121,14 +153,19 @@ def _empty(part: Part, is_main: bool) -> Iterator[Sign]:
     total, rank = count_of(part.looks.values()), part.commonest("rank")
     empty = _where(part, lambda look: look.size_bits == 0)
     has_short = bool(_where(part, lambda look: 0 < look.size_bits <= 2))
-    if empty and not part.is_target:
+    is_text = part.commonest("dtype") == "text"
+    # A space is a token like another among single characters.
+    may_be_blank = is_text and (not is_main or part.commonest("size_bits") <= 2)
+    if empty and not part.is_target and not may_be_blank:
         few = is_rare(count_of(empty), total)
         if is_main:
             is_odd = few or (not has_short and count_of(empty) * 5 <= total)
         else:
             is_odd = few and rank == 1 and not has_short and part.commonest("dtype") != "list"
         if is_odd:
-            yield sign("empty", f"{part.path} is empty.", empty)
+            yield sign(
+                "empty", f"{part.path} is {'empty, or blank' if is_text else 'empty'}.", empty
+            )
     shape = part.shapes.get(3)
     if is_main and rank == 3 and shape and {shape[0], shape[2]} & {1, 3}:
         blank = _where(part, lambda look: look.size_bits and look.magnitude == ZERO)
@@ -138,14 +175,16 @@ def _empty(part: Part, is_main: bool) -> Iterator[Sign]:
             yield sign("empty", f"{part.path} is an empty image: it holds only zeros.", blank)
 
 
-def _huge(part: Part) -> Iterator[Sign]:
+def _huge(part: Part, is_main: bool) -> Iterator[Sign]:
     """A few sizes far above all others. The more those differ, the wider the gap must be."""
     counts: Counter[int] = Counter()
     for look, members in part.by_look():
         if look.size_bits:
             counts[look.size_bits] += members.count
     total, bits = counts.total(), sorted(counts)
-    if total < _LEAST_SAMPLES:
+    absent = count_of(_where(part, lambda look: not look.size_bits))
+    is_optional = absent and not (is_main and is_rare(absent, total))
+    if total < _LEAST_SAMPLES or is_optional:
         return
     below, median = 0, 0
     for top, following in zip(bits, bits[1:], strict=False):
@@ -159,6 +198,16 @@ def _huge(part: Part) -> Iterator[Sign]:
             )
             yield sign("huge", words, _where(part, lambda look: look.size_bits > top))  # noqa: B023
             return
+
+
+def of_collated(part: Part) -> Iterator[Sign]:
+    """What a collate function has made of the labels."""
+    # One that masks tokens at random may miss a whole short row, and never leaves all aligned.
+    whole_rows = count_of(part.verdicts.get(word, Members()) for word in ("ignored", "aligned"))
+    is_masking = whole_rows < count_of(part.looks.values())
+    for one in of_targets(part):
+        if one.kind == "shifted" or (one.kind == "ignored" and not is_masking):
+            yield one._replace(sentence=f"After the collate function, {one.sentence}")
 
 
 def of_targets(part: Part) -> Iterator[Sign]:
@@ -188,6 +237,12 @@ def of_targets(part: Part) -> Iterator[Sign]:
             "bilinear interpolation? Use nearest."
         )
         yield of("mask", words, "blended", "softened")
+    if seen["divided"] > fractions + seen["smooth"]:
+        words = "looks like a mask of classes that was divided by 255, as ToTensor does it."
+        yield of("mask", words, "divided")
+    if seen["flat"] and not seen["inverted"] + seen["centred"]:
+        if is_rare(seen["flat"], seen["corners"]):
+            yield of("boxes", "has a box with no width or no height.", "flat")
     sized, swapped = seen["sized"] + seen["sized far"], seen["swapped"]
     if seen["inverted"] * 4 > seen["centred"]:
         is_wrong = True

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tensor_contracts.data.audit.batch_rows import rows_in
 from tensor_contracts.data.audit.causes import words_of
-from tensor_contracts.data.audit.profile import Profile
+from tensor_contracts.data.audit.profile import Column, Profile
 from tensor_contracts.data.audit.repeats import CERTAIN_BITS, bits_in
 from tensor_contracts.data.audit.stops import Whereabouts
 from tensor_contracts.data.audit.tally import Profiled, Tally, contract_for, raise_if_fatal
@@ -137,6 +137,7 @@ class Task(NamedTuple):
     whereabouts: Whereabouts
     batch_size: int | None
     profiled: Profiled
+    columns: tuple[Column, ...] | None  # of the samples, if not all are profiled
     redrawn: int | None  # the index by which the workers' augmentations are compared
 
 
@@ -160,7 +161,7 @@ class _Guard:
     def _tc_tally(self) -> Tally:
         """A new tally. The first one of a worker also gets that worker's redraws."""
         task = self._tc_task
-        tally = Tally(task.form, task.profiled)
+        tally = Tally(task.form, task.profiled, task.columns)
         if task.redrawn is not None:
             self.__dict__["_tc_task"] = task._replace(redrawn=None)
             task.whereabouts.mark(task.redrawn)

@@ -47,6 +47,7 @@ class Reading:
     drawn: Tally | None = None  # one sample of each batch, where indices are unknown
     epoch: Epoch | None = None
     total: int | None = None  # samples in the data
+    chosen: Any = None  # for each of them, whether a sampler was given it, if it was given a part
     indexed: bool = False  # positions are indices, and each rank has read its own
     batched: bool = False  # the "samples" are batches
     interrupted: bool = False

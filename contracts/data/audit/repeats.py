@@ -15,6 +15,8 @@ from tensor_contracts.data.audit.remarks import MAX_POSITIONS, Sign
 
 CERTAIN_BITS = 24
 """Two independent runs of random draws agree in this many bits once in 16 million times."""
+TELLING = 0.9
+"""Contents tell samples apart if they have this many different values for each sample."""
 
 _LEAST_SHARED = 12  # small samples, such as labels, that two readers must have in common
 _LEAST_IN_ORDER = 24
@@ -42,6 +44,11 @@ def is_beyond_chance(profile: Profile, pairs: float, equal: int) -> bool:
 def duplicates(profile: Profile, index_of: Callable[[int], int]) -> Iterator[Sign]:
     hashes = profile.hashes.values()
     copies, originals, bits = [], [], telling_bits(hashes)
+    if profile.hashes.has_names:
+        # Where many samples differ only by an id, it stands for data that is loaded later.
+        contents, samples = (profile.hashes.count_distinct(RICH, told) for told in (bits, None))
+        if contents < (0.4 if profile.has_pictures else TELLING) * samples:
+            return
     for (places,) in slices(hashes):
         places = places[levels(hashes[places]) >= PLAIN]
         _, first, group = np.unique(hashes[places] & bits, return_index=True, return_inverse=True)
@@ -74,7 +81,7 @@ class Lane(NamedTuple):
 
 
 def lane(profile: Profile) -> Lane:
-    return Lane(profile.hashes.values(), profile.opening, list(profile.parts.values()))
+    return Lane(profile.hashes.with_names(), profile.opening, list(profile.parts.values()))
 
 
 def lanes_of_workers(profile: Profile, workers: Sequence[int]) -> list[Lane]:
@@ -100,6 +107,9 @@ def repeated_stream(lanes: list[Lane], who: str) -> Iterator[Sign]:
         times = "twice" if same == 2 else f"{same} times"
         words = f"{which} repeats the same stream, so an epoch has every sample {times}."
         yield Sign("repeated", f"{words} {how}")
+    elif len(lanes) > 1 and who == "worker" and _is_short_echo(lanes):
+        words = "The workers give the same few samples. Does each repeat the whole stream?"
+        yield Sign("same order", f"{words} {how}")
     elif len(lanes) > 1 and (part := _part_in_step(lanes[0], lanes[1])):
         words = (
             f"The {who}s give the same {part.path} in the same order, and only other parts "
@@ -125,6 +135,13 @@ def _gives_the_same(ours: Any, theirs: Any) -> bool:
     if shared < 0.9 * max(own, other) or (shared < _LEAST_SHARED and rich < 2):
         return False
     return bool(own >= 0.9 * known or (rich > 1 and np.array_equal(np.sort(ours), np.sort(theirs))))
+
+
+def _is_short_echo(lanes: list[Lane]) -> bool:
+    """Whether all readers give one run of different samples, too short to be sure about."""
+    first = lanes[0].hashes
+    is_short = 3 <= len(first) < _LEAST_SHARED and len(set(first.tolist())) == len(first)
+    return is_short and all(np.array_equal(first, one.hashes) for one in lanes[1:])
 
 
 def _part_in_step(first: Lane, second: Lane) -> Part | None:

@@ -22,6 +22,7 @@ none     nothing is known
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _IDS = {"id", "idx", "index", "uid", "guid", "uuid", "key", "path", "file", "filename", "filepath"}
 _OF_A_SAMPLE = {"sample", "example", "row", "record", "image", "img", "file"}
+_OF_A_FILE = {"path", "file", "filename", "filepath", "image", "img"}
 _OTHER = {
     *("alpha", "matte", "soft", "smooth", "prob", "probs", "weight", "weights", "ratio", "loss"),
     *("depth", "disparity", "density", "heatmap", "heat", "flow", "distance", "saliency"),
@@ -31,13 +32,19 @@ _OTHER = {
 _BOXES = {"box", "boxes", "bbox", "bboxes", "xyxy", "rois"}
 _MASKS = {"mask", "masks", "seg", "segmap", "segmentation", "trimap", "semantic", "labelmap"}
 _TARGETS = {"label", "labels", "target", "targets", "y", "class", "classes", "category", "cls"}
-_TARGETS |= {"gt", "annotation", "truth"}
+_TARGETS |= {"gt", "annotation", "truth", "lbl", "categories", "tag", "tags"}
+_TARGETS |= {"intent", "sentiment", "emotion", "genre", "species", "digit", "diagnosis"}
 
 
 def name_in(trail: Trail) -> str:
     """The last key that is text, in lower case with `_` between its words."""
     name = next((key for _, key in reversed(trail) if isinstance(key, str)), "")
     return "_".join(_WORD.findall(name)).lower()
+
+
+def names_a_file(trail: Trail) -> bool:
+    """Whether an id stands for data that the sample may not hold yet, as `image_path` does."""
+    return not _OF_A_FILE.isdisjoint(name_in(trail).split("_"))
 
 
 def role_of(trail: Trail) -> Role:

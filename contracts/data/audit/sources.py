@@ -3,47 +3,58 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import numbers
+import operator
 import sys
 import traceback
 from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from tensor_contracts.backends import datasets, registry
+from tensor_contracts.backends.data import pipeline_splits, samplers
 from tensor_contracts.backends.data.workers import lost_worker
 from tensor_contracts.data.audit import readers, repeats
 from tensor_contracts.data.audit.causes import words_of
-from tensor_contracts.data.audit.profile import Profile
+from tensor_contracts.data.audit.profile import Column, Profile
 from tensor_contracts.data.audit.readers import Raised, enter, guarded
 from tensor_contracts.data.audit.reading import Epoch, Reading
 from tensor_contracts.data.audit.stops import Whereabouts, is_stop, reason_for
 from tensor_contracts.data.audit.tally import Profiled, Tally
 from tensor_contracts.data.dataset import UNCHECKED
-from tensor_contracts.data.samples import declared_by
+from tensor_contracts.data.samples import HELD, declared_by
 from tensor_contracts.spec.structures import Written
 
 _CHUNK = 256
 _LEAST_UNKNOWN = 10_000  # samples read beneath a pipeline's batches, if they may never end
 
 
+class Options(NamedTuple):
+    """How a source is to be read."""
+
+    form: Written | None
+    workers: int
+    limit: int | None
+    is_split: bool  # it is one of two sources that are compared
+    thorough: bool = True  # samples that its batches leave out are read too
+    columns: tuple[Column, ...] | None = None  # of the samples, if not all are profiled
+
+
 class SourceReader:
     """Reads a dataset, a loader or a stream into `reading`.
 
-    `reading` is kept up to date, so that it is of use when the audit is cut short. Unless it is
-    `thorough`, it reads only what the source yields, and not the samples that batches leave out.
+    `reading` is kept up to date, so that it is of use when the audit is cut short.
     """
 
-    def __init__(
-        self, form: Written | None, workers: int, limit: int | None, thorough: bool = True
-    ) -> None:
-        self.form, self.workers, self.limit, self.thorough = form, workers, limit, thorough
-        self.reading = Reading(Tally(form))
-        self._may_redraw = thorough
+    def __init__(self, options: Options) -> None:
+        self.form, self.workers, self.limit, self.is_split, self.thorough, self.columns = options
+        self.reading = Reading(Tally(self.form))
+        self._may_redraw = self.thorough and self.columns is None
         self._workers_of_samples = array("H")  # of a stream
         self._is_miscount: Callable[[Exception], bool] = lambda error: False
         self._whereabouts = Whereabouts(shared=False)
@@ -98,7 +109,7 @@ class SourceReader:
         # A loader that makes no batches may be giving samples.
         is_unbatched = datasets.is_loader(dataset.__class__) and dataset.batch_sampler is None
         profiled: Profiled = "rows" if batched and not is_unbatched else "samples"
-        self.reading = Reading(Tally(form, profiled), batches, batched=batched)
+        self.reading = Reading(Tally(form, profiled, self.columns), batches, batched=batched)
 
     def _guard(
         self,
@@ -116,8 +127,8 @@ class SourceReader:
             # Only once: the workers of a second loader would have the seeds of the first.
             redrawn, self._may_redraw = int(first[0]), False
         tally, declared = self.reading.samples, declared_by(dataset)
-        task = (tally.form, declared, self._whereabouts, batch_size, tally.profiled, redrawn)
-        return kind(dataset, readers.Task(*task))
+        task = (tally.form, declared, self._whereabouts, batch_size, tally.profiled, self.columns)
+        return kind(dataset, readers.Task(*task, redrawn))
 
     def _workers(self, like: Any) -> int:
         return self.workers or int(getattr(like, "num_workers", 0))
@@ -191,7 +202,7 @@ class SourceReader:
     def _loader(self, loader: Any) -> None:
         if not registry.loaders().is_plain(loader):
             return self._whole_stream(loader, batched=True)
-        dataset, draws, first = loader.dataset, None, None
+        dataset, draws, first, chosen = loader.dataset, None, None, None
         total = datasets.length_of(dataset) if datasets.is_map_style(dataset.__class__) else None
         if datasets.is_map_style(dataset.__class__):
             rest = map(list, loader.batch_sampler)
@@ -199,17 +210,19 @@ class SourceReader:
             if total is None or not all(map(_is_index, first)):
                 return self._whole_stream(loader, batched=True)
             draws = itertools.chain([first] if first else [], rest)
+            chosen = _of_any_rank(samplers.chosen_by(loader, total, self.is_split))
         self._start(dataset, of_batches=self._is_of_batches(loader, first))
         reading, seen = self.reading, bytearray(total or 0)
         reading.total, reading.indexed = total, draws is not None
-        reading.is_stream = draws is None
+        reading.is_stream, reading.chosen = draws is None, chosen
         epoch = reading.epoch = Epoch(datasets.length_of(loader), "batches")
         marked = None if draws is None else self._marked(draws, seen)
         self._batches(loader, marked, epoch, first or ())
         shared = datasets.ranks()[1] > 1
         if draws is not None and ((epoch.whole and self.thorough) or shared):
             # Only the samples that were not drawn can show what the sampler misses.
-            left = array("I", (index for index, was in enumerate(seen) if not was))
+            wanted = range(len(seen)) if chosen is None else map(int, chosen.nonzero()[0])
+            left = array("I", (index for index in wanted if not seen[index]))
             step = 1 if epoch.ended or shared else 1 + len(left) // max(len(epoch.indices), 1)
             self._indices(dataset, left[::step], loader)
 
@@ -280,6 +293,10 @@ class SourceReader:
         beneath = pipelines.beneath_batches(unchecked)
         if beneath is None:
             return self._whole_stream(pipeline, batched=False)
+        if (split := pipeline_splits.split_of(unchecked, beneath.data)) is not None:
+            samples = _cut(split)
+            kept = beneath.kept if split.is_filtered_later else samples
+            beneath = beneath._replace(data=samples, kept=kept)
         kept = beneath.kept if declared_by(beneath.data) is None else beneath.data
         of_batches = self.form is not None and readers.describes_batch(
             self.form, _first(kept), next(iter(_first(unchecked)), None)
@@ -288,7 +305,7 @@ class SourceReader:
         self._start(kept, of_batches=of_batches or is_own)
         reading, drawn = self.reading, Tally(None)
         epoch = reading.epoch = Epoch(datasets.length_of(unchecked), "batches")
-        yielded = reading.yielded = Profile()
+        yielded = reading.yielded = Profile(self.columns)
         reading.is_stream, reading.batches_differ = True, pipelines.changes_batches(unchecked)
         reading.repeats = pipelines.repeats(unchecked if reading.batches_differ else kept)
         for batch in self._counted(guarded(unchecked), epoch, self.limit):
@@ -321,6 +338,22 @@ class SourceReader:
             return drawn
         known = datasets.length_of(samples) is not None
         return None if known else max(100 * drawn, _LEAST_UNKNOWN)
+
+
+def _of_any_rank(chosen: Any) -> Any:
+    """The samples that the sampler of any rank may draw; `None` for all."""
+    if datasets.ranks()[1] == 1:
+        return chosen
+    each = registry.loaders().gather(chosen)
+    return None if any(one is None for one in each) else functools.reduce(operator.or_, each)
+
+
+def _cut(split: pipeline_splits.Split) -> Any:
+    """The samples of `split`, with the contract that their pipeline has."""
+    part, whole = split.cut(split.whole), vars(split.whole)
+    if split.cuts and UNCHECKED in whole:
+        vars(part).update({HELD: whole[HELD], UNCHECKED: split.cut(whole[UNCHECKED])})
+    return part
 
 
 def _until_stopped(work: Callable[[], object]) -> BaseException | None:

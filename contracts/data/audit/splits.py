@@ -11,14 +11,23 @@ import numpy as np
 
 from tensor_contracts.backends import datasets, registry
 from tensor_contracts.backends.data.files import labelled_file_of
-from tensor_contracts.data.audit.hashing import PLAIN, RICH, levels, slices, telling_bits
-from tensor_contracts.data.audit.profile import ZERO, Part, Profile
-from tensor_contracts.data.audit.remarks import Sign, count_of, counted
-from tensor_contracts.data.audit.repeats import is_beyond_chance
+from tensor_contracts.data.audit.hashing import (
+    BUT_THE_LABEL,
+    PLAIN,
+    RICH,
+    TRIVIAL,
+    Hashes,
+    levels,
+    slices,
+    telling_bits,
+)
+from tensor_contracts.data.audit.profile import Part, Profile
+from tensor_contracts.data.audit.remarks import Sign, counted
+from tensor_contracts.data.audit.repeats import TELLING, is_beyond_chance
 
 OTHER = "the data that this is audited against"
 _CHANCE = 1e-5
-_LEAST_SAMPLES = 8
+_NO_COPIES = np.empty(0, int), np.empty(0, int), np.empty(0, bool), False
 _CHANGES = "The split changes with each pass"
 _SO = "So in time every validation sample is trained on."
 
@@ -31,6 +40,8 @@ class Split(NamedTuple):
     dataset: Any  # in which the positions are indices, if they are
     drawn: Any  # for a loader, whether its sampler gave each index
     index_of: Callable[[int], int]
+    whole: Hashes  # of all parts, where `profile` may be of those that the sources share
+    left_out: tuple[Part, ...]  # the parts that only one of the sources has
 
     def hashes(self) -> Any:
         values = self.profile.hashes.values()
@@ -45,32 +56,102 @@ class Split(NamedTuple):
         return np.append(self.drawn, False)[np.minimum(positions, len(self.drawn))]
 
 
-def in_both(ours: Split, theirs: Split) -> Iterator[Sign]:
-    """The samples that are surely in both: by their content, their index or their file."""
-    here, there = _equal(ours.hashes(), theirs.hashes(), ours.profile)
-    pairs = [(ours.positions()[here], theirs.positions()[there])]
+def in_both(ours: Split, theirs: Split, is_comparable: bool) -> Iterator[Sign]:
+    """The samples that are in both: by their content, their index or their file.
+
+    The sign "overlap" is certain, "likely overlap" is not, and "note" says what is not known.
+    """
+    here, there, is_sure, is_likely = _copies(ours, theirs) if is_comparable else _NO_COPIES
+    own, other = ours.positions()[here], theirs.positions()[there]
+    pairs = [(own[is_sure], other[is_sure])]
     if ours.dataset is not None and theirs.dataset is not None:
         pairs += [_same_index(ours, theirs), _same_file(ours, theirs)]
-    own, other = (np.concatenate(side).astype(np.int64) for side in zip(*pairs, strict=True))
-    if len(own):
-        members, first = np.unique(own, return_index=True)
-        twin = theirs.index_of(int(other[first[0]]))
-        which = "It is" if len(members) == 1 else "They are"
+    sure, twins = (np.concatenate(side).astype(np.int64) for side in zip(*pairs, strict=True))
+
+    def sign(kind: str, positions: Any, twins: Any, words: str, advice: str) -> Sign:
+        members, first = np.unique(positions, return_index=True)
+        index, twin = ours.index_of(int(members[0])), theirs.index_of(int(twins[first[0]]))
         words = (
-            f"{which} in both this data and the data that it is audited against, where "
-            f"{'it' if len(members) == 1 else 'the first'} is sample {twin}. "
-            "A score on samples that were trained on is too good."
+            f"{'It is' if len(members) == 1 else 'They are'} {words} this data and the data that "
+            f"it is audited against. Sample {index} here is sample {twin} of `against`. {advice}"
         )
-        yield Sign("overlap", words, members.tolist(), len(members))
+        return Sign(kind, words, members.tolist(), len(members))
+
+    if len(sure):
+        advice = "A score on samples that were trained on is too good."
+        yield sign("overlap", sure, twins, "in both", advice)
+    unsure = ~np.isin(own, sure)
+    if unsure.any() and is_likely:
+        advice = "That is not certain, since an id, a file or a part that one lacks may differ."
+        yield sign("likely overlap", own[unsure], other[unsure], "perhaps in both", advice)
+    elif unsure.any():
+        yield Sign(
+            "note",
+            f"{counted(int(unsure.sum()), 'samples')} could not be compared by content: what the "
+            "two sources share does not tell samples apart.",
+        )
 
 
-def _equal(ours: Any, theirs: Any, profile: Profile) -> tuple[Any, Any]:
-    """The places in `ours` of the samples that are copies of one in `theirs`, and those places."""
+def _copies(ours: Split, theirs: Split) -> tuple[Any, Any, Any, bool]:
+    """The places of equal samples, which of them surely are copies, and whether the rest may be.
+
+    Equal hashes prove nothing if what they leave out is what tells samples apart.
+    """
+    sides, left_out = (ours, theirs), ours.left_out
+    bits = telling_bits(ours.hashes()) | telling_bits(theirs.hashes())
+    if any(part.is_label for part in left_out):
+        bits = BUT_THE_LABEL
+    by_file = [known_by_file(side.profile) for side in sides]
+    here, there = _equal(ours.hashes(), theirs.hashes(), ours.profile, bits, all(by_file))
+    has_names = any(side.profile.hashes.has_names for side in sides)
+    is_sure = np.full(len(here), False not in by_file)
+    if not len(here) or not (has_names or left_out):
+        return here, there, is_sure, True
+    least = TRIVIAL if all(by_file) else PLAIN if left_out else RICH
+    share = min(
+        side.profile.hashes.count_distinct(least, bits) / max(side.whole.count_distinct(least), 1)
+        for side in sides
+    )
+    lacks_input = any(part.is_hashed and not part.is_target for part in left_out)
+    is_input_known = ours.profile.has_pictures or all(by_file) or not (has_names or lacks_input)
+    if share < (TELLING if is_input_known else 1):
+        has_both_names = all(side.profile.hashes.has_names for side in sides)
+        is_sure &= has_both_names and not lacks_input and _have_one_name(sides, here, bits)
+    return here, there, is_sure, share >= TELLING
+
+
+def known_by_file(profile: Profile) -> bool | None:
+    """Whether the files that its samples name, but do not hold, are the same ones everywhere.
+
+    Each split may number its files anew, in a folder of its own. `None` if they name none.
+    """
+    files = [part.file for part in profile.parts.values() if part.file is not None]
+    is_known = any(os.path.isabs(x) or "://" in x or os.path.isfile(x) for x in files)
+    return is_known if files else None
+
+
+def _have_one_name(sides: tuple[Split, Split], here: Any, bits: Any) -> Any:
+    """For these samples of the first side, whether all that equal one have the same ids."""
+    wanted = sides[0].hashes()[here] & bits
+    found = []
+    for hashes in (side.profile.hashes for side in sides):
+        places = np.isin(hashes.values() & bits, wanted)
+        found.append(np.stack([hashes.values()[places] & bits, hashes.names()[places]]))
+    contents, names = np.unique(np.unique(np.hstack(found), axis=1)[0], return_counts=True)
+    return np.isin(wanted, contents[names == 1])
+
+
+def _equal(
+    ours: Any, theirs: Any, profile: Profile, bits: Any, by_file: bool = False
+) -> tuple[Any, Any]:
+    """The places in `ours` of the samples that are copies of one in `theirs`, and those places.
+
+    Samples that are known `by_file` are copies however little else they hold.
+    """
     own_places, other_places, plain, within, expected = [], [], 0, 0, 0.0
-    share = len(ours) / max(len(ours) + len(theirs), 1)
-    bits = telling_bits(ours) | telling_bits(theirs)
+    share, least = len(ours) / max(len(ours) + len(theirs), 1), TRIVIAL if by_file else PLAIN
     for here, there in slices(ours, theirs):
-        here, there = here[levels(ours[here]) >= PLAIN], there[levels(theirs[there]) >= PLAIN]
+        here, there = here[levels(ours[here]) >= least], there[levels(theirs[there]) >= least]
         a, b = ours[here] & bits, theirs[there] & bits
         distinct, first = np.unique(b, return_index=True)
         is_shared = np.isin(a, distinct)
@@ -84,7 +165,8 @@ def _equal(ours: Any, theirs: Any, profile: Profile) -> tuple[Any, Any]:
     own, other = np.concatenate(own_places), np.concatenate(other_places)
     is_rich = levels(ours[own]) == RICH
     if (
-        is_beyond_chance(profile, len(ours) * len(theirs), plain)
+        by_file
+        or is_beyond_chance(profile, len(ours) * len(theirs), plain)
         or _is_excess(plain, plain + within, expected)
         or (not within and is_rich.sum() >= plain)
     ):
@@ -156,7 +238,8 @@ def moved(ours: Split, theirs: Split, again: Split) -> Iterator[Sign]:
     """
     second = again.hashes()
     new = second[~np.isin(second, theirs.hashes())]
-    count = len(np.unique(_equal(ours.hashes(), new, ours.profile)[1]))
+    _, there, is_sure, _ = _copies(ours, again)
+    count = int(np.isin(second[np.unique(there[is_sure])], new).sum())
     if ours.dataset is not None and theirs.drawn is not None and again.drawn is not None:
         fresh = again._replace(drawn=again.drawn & ~theirs.drawn)
         count, new = max(count, len(_same_index(ours, fresh)[0])), fresh.hashes()
@@ -167,68 +250,3 @@ def moved(ours: Split, theirs: Split, again: Split) -> Iterator[Sign]:
             f"{counted(count, 'samples')} of this data that the first had not. {_SO} "
             "Split once, before any shuffling.",
         )
-
-
-def differences(ours: Profile, theirs: Profile) -> Iterator[Sign]:
-    """Parts that have another dtype, size or scale in the other data."""
-    for trail, own in ours.parts.items():
-        other = theirs.parts.get(trail)
-        if other is None or not own.looks or not other.looks or own.role == "id":
-            continue
-        for kind, differ in (("dtype", _dtypes), ("size", _shapes), ("scale", _ranges)):
-            if pair := differ(own, other):
-                words = f"{own.path} has the {kind} {pair[0]} here, but {pair[1]}"
-                yield Sign(kind, f"{words} in {OTHER}.")
-
-
-def _dtypes(own: Part, other: Part) -> tuple[str, str] | None:
-    pair = own.commonest("dtype"), other.commonest("dtype")
-    return pair if pair[0] != pair[1] and "list" not in pair else None
-
-
-def _shapes(own: Part, other: Part) -> tuple[str, str] | None:
-    """An axis differs only if it has one size in each, and in more samples than chance explains."""
-    if {"list", "text"} & {own.commonest("dtype"), other.commonest("dtype")}:
-        return None
-    a, b = (part.shapes.get(part.commonest("rank"), ()) for part in (own, other))
-    fewest = min(count_of(part.looks.values()) for part in (own, other))
-    fixed = [(m, n) for m, n in zip(a, b, strict=False) if m is not None and n is not None]
-    if len(a) == len(b) and (fewest < 2 or all(m == n for m, n in fixed)):
-        return None
-    first, second = (" ".join("_" if n is None else str(n) for n in shape) for shape in (a, b))
-    return f"[{first}]", f"[{second}]"
-
-
-def _ranges(own: Part, other: Part) -> tuple[str, str] | None:
-    """Nearly all samples of one are several times larger; or only one has negative values."""
-    is_image = own.commonest("rank") >= 2 and not own.is_target
-    if not (is_image or all("float" in part.commonest("dtype") for part in (own, other))):
-        return None
-    if own.role in ("mask", "other"):
-        return None
-    seen = [_magnitudes(part) for part in (own, other)]
-    is_large = own.commonest("size_bits") > 5
-    if min(count for *_, count in seen) < (2 if is_large else _LEAST_SAMPLES):
-        return None
-    (low_a, high_a, signed_a, count_a), (low_b, high_b, signed_b, count_b) = seen
-    is_apart = max(low_a - high_b, low_b - high_a) >= 3
-    signed, unsigned = (signed_a, count_b) if own.low < 0 else (signed_b, count_a)
-    is_shifted = (own.low < 0) != (other.low < 0) and signed >= 0.25
-    if is_apart or (is_shifted and (1 - min(signed, 0.999)) ** unsigned < _CHANCE):
-        return f"{own.low:.4g} to {own.high:.4g}", f"{other.low:.4g} to {other.high:.4g}"
-    return None
-
-
-def _magnitudes(part: Part) -> tuple[int, int, float, int]:
-    """The magnitudes between which most samples lie, the share with a negative, and their count."""
-    looks = sorted(
-        (look.magnitude, look.negative, members.count)
-        for look, members in part.by_look()
-        if look.magnitude > ZERO
-    )
-    if not looks:
-        return 0, 0, 0.0, 0
-    magnitudes, negative, counts = np.array(looks).T
-    total = int(counts.sum())
-    low, high = magnitudes[np.searchsorted(counts.cumsum(), [0.1 * total, 0.9 * total])]
-    return int(low), int(high), float(counts @ negative / total), total

@@ -18,7 +18,7 @@ from tensor_contracts.backends.device_errors import is_device_error
 from tensor_contracts.data.audit.causes import Causes, violations_of, violations_of_error
 from tensor_contracts.data.audit.layout_matching import InferredVerdicts, Verdicts
 from tensor_contracts.data.audit.passed_ranges import PassedRanges, ranges_decide
-from tensor_contracts.data.audit.profile import Profile
+from tensor_contracts.data.audit.profile import Column, Profile
 from tensor_contracts.data.samples import NO_SIZES, ROOT, SampleContract
 from tensor_contracts.enforce.call.value_schedule import Schedule
 from tensor_contracts.observe.inference import Inferred, Observed
@@ -106,9 +106,14 @@ class Tally:
     With no `form`, the samples are kept as rows of sizes, and `judge` matches them later.
     """
 
-    def __init__(self, form: Written | None, profiled: Profiled = None) -> None:
+    def __init__(
+        self,
+        form: Written | None,
+        profiled: Profiled = None,
+        columns: tuple[Column, ...] | None = None,
+    ) -> None:
         self.form, self.checked, self.overflow = form, 0, 0
-        self.profiled, self.profile = profiled, Profile()
+        self.profiled, self.profile = profiled, Profile(columns)
         self.kinds: dict[Layout, Kind] = {}
         self.sizes: dict[tuple[Any, ...], Table] = {}  # by the names that were bound
         self.causes = Causes()

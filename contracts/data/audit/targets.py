@@ -68,7 +68,10 @@ def _against_tokens(piece: Piece, pieces: list[Piece]) -> str:
 
 
 def _mask(named: bool, piece: Piece, pieces: list[Piece]) -> str:
-    """Whether a map of classes is "whole", has "blended" or "softened" edges, or is "smooth"."""
+    """Whether a map of classes is "whole", "divided" by 255, or "smooth", or has "blended" edges.
+
+    They are only "softened" where the map may be a matte.
+    """
     _, values, span, _ = piece
     assert span is not None
     low, high = span[:2]
@@ -88,13 +91,60 @@ def _mask(named: bool, piece: Piece, pieces: list[Piece]) -> str:
     whole = np.count_nonzero(is_whole)
     if whole == len(pixels):
         return "whole"
+    if (
+        high <= 1
+        and low >= 0
+        and _is_divided(pixels[~is_whole] * 255, _sides_of_image(pieces, values))
+    ):
+        return "divided"
     if named and high >= 1.5 and low >= 0 and _sides_of_image(pieces, values):
         return "blended"
     # Regions of one class stay whole, and only their edges blend. A depth map has no such regions.
     inside = np.count_nonzero(is_whole & (nearest > 0))
     if whole < len(pixels) / 3 or inside < max((len(pixels) - whole) / 8, 2):
         return "smooth"
-    return "blended" if named or 1.5 <= high < 254.5 else "softened"
+    if not named and not 1.5 <= high < 254.5:
+        return "softened"
+    return "blended" if named or _has_regions(values, nearest[is_whole]) else "smooth"
+
+
+def _is_divided(classes: Any, image: tuple[int, int] | None) -> bool:
+    """Whether the fractions of a map, times 255, are a few small whole numbers."""
+    if image is None or classes.max() > 64 or abs(classes[0] - round(classes[0])) > 1e-3:
+        return False
+    distinct = np.unique(classes)
+    return len(distinct) <= 8 and bool((np.abs(distinct - np.rint(distinct)) < 1e-3).all())
+
+
+def _has_regions(values: Any, whole: Any) -> bool:
+    """Whether flat regions meet at thin edges. A clipped depth map is flat only at its two ends.
+
+    `whole` are the whole numbers among some of its pixels.
+    """
+    classes, counts = np.unique(whole, return_counts=True)
+    classes = classes[counts >= max(2, len(whole) / 100)]
+    if len(classes) != 2:
+        return len(classes) > 2
+    if values.max() > classes[1] * (1 + _ROUNDING):  # a bicubic resize overshoots, and no clip does
+        return True
+    plane = values.squeeze()
+    plane = plane.reshape(-1, plane.shape[-1])
+    low, high = (np.abs(plane - one) < _ROUNDING * classes[1] for one in classes)
+    if np.count_nonzero(high[:, 1:] & high[:, :-1]) < np.count_nonzero(high) / 2:
+        return False
+    edges, reach = ~(low | high), max(3, min(plane.shape[-2:]) // 32)
+    between = _near(low, reach) & _near(high, reach) & edges
+    return bool(np.count_nonzero(between) * 2 >= np.count_nonzero(edges))
+
+
+def _near(region: Any, reach: int) -> Any:
+    """The pixels that have some of `region` within `reach` in their row or column."""
+    near = region.copy()
+    for step in range(1, reach + 1):
+        for target, source in ((near, region), (near.T, region.T)):
+            target[step:] |= source[:-step]
+            target[:-step] |= source[step:]
+    return near
 
 
 def _is_inverted(boxes: Any) -> bool:
@@ -102,14 +152,17 @@ def _is_inverted(boxes: Any) -> bool:
 
 
 def _named_boxes(piece: Piece, pieces: list[Piece]) -> str:
-    """Whether the boxes are "corners", "inverted", or "centred" as YOLO's and DETR's are."""
+    """Whether the boxes are "corners", "flat", "inverted", or "centred" as YOLO's are."""
     trail, boxes, span, _ = piece
     assert span is not None
-    if not _is_inverted(boxes):
+    if (boxes[..., 2:] > boxes[..., :2]).all():
         return "corners"
     beside = {name_in(one[0]) for one in pieces if one[0][:-1] == trail[:-1]}
     if name_in(trail).startswith("bbox") and beside & _OF_COCO:
         return ""
+    if not _is_inverted(boxes):  # a box with neither width nor height is padding
+        is_equal = boxes[..., 2:] == boxes[..., :2]
+        return "flat" if (is_equal[..., 0] != is_equal[..., 1]).any() else "corners"
     if span[1] <= 1:
         centres, half = boxes[..., :2], boxes[..., 2:] / 2
         if (np.abs(centres - 0.5) + half <= 0.51)[half > 0].all():
