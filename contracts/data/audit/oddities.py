@@ -102,7 +102,7 @@ def _stray_labels(part: Part) -> Iterator[Sign]:
 
 
 def _unlike_classes(far: list[Any], counts: dict[Any, int]) -> list[Any]:
-    """Of labels outside the classes, those that are neither a rare class nor one of many sparse ids."""
+    """Of labels outside the classes, those that are neither a rare class nor sparse ids."""
     below, above = [x for x in far if x < 0], [x for x in far if x > 0]
     if not 0 < len(above) <= 2:
         return below
