@@ -117,7 +117,7 @@ def test_workers_that_are_killed_have_recorded(infer, start):
                 pool.map(in_worker, [2, 3])
     """
     assert (
-        '+@tc.contract(returns="float[{n} d]")'
+        '+@tc.contract(returns="float[{n} 1]")'
         in infer("train.py", "--", "train.py", more=more).out
     )
 

@@ -94,7 +94,7 @@ class Outliner:
         if (number := _NUMBERS.get(cls)) is not None:
             return number
         kind = kind_of(value)
-        if kind == "tensor" or (kind == "atom" and registry.framework_of(cls)):
+        if kind == "tensor" or (kind == "object" and registry.framework_of(cls)):
             return self._tensor(value)
         if kind in ("atom", "opaque") or depth > _MAX_DEPTH:
             return OTHER
@@ -147,9 +147,6 @@ class Outliner:
 
     def _object(self, value: Any) -> Outline:
         """An object whose class declares no fields counts only for the tensors that it holds."""
-        cls: type = type(value)
-        if registry.framework_of(cls) is not None:
-            return OTHER
         public = [(k, x) for k, x in parts_of(value, "object") if not str(k).startswith("_")]
         held = [(k, x) for k, x in public if type(x) not in _NUMBERS and kind_of(x) == "tensor"]
         return self._record(value, held, _MAX_DEPTH) if held else OTHER
