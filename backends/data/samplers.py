@@ -21,21 +21,16 @@ def unwrapped(source: Any) -> Any:
     return source
 
 
-def chosen_by(loader: Any, total: int, is_split: bool) -> Any:
-    """For each of `total` samples, whether the sampler was given it; `None` if it was given all.
-
-    A plain list of indices may be a mistake, so it counts only where the loader `is_split`.
-    """
+def chosen_by(loader: Any, total: int) -> Any:
+    """For each of `total` samples, whether the sampler was given it; `None` if it was given all."""
     batches = loader.batch_sampler
     if derives(type(batches), "accelerate", "BatchSamplerShard"):
         batches = batches.batch_sampler
     sampler: Any = getattr(batches, "sampler", None)
     if derives(type(sampler), "torch", "WeightedRandomSampler") and len(sampler.weights) == total:
         return np.asarray(sampler.weights.cpu()) > 0
-    if derives(type(sampler), "torch", "SubsetRandomSampler"):
-        indices = getattr(sampler, "indices", None)
-    else:
-        indices = sampler if is_split else None
+    is_subset = derives(type(sampler), "torch", "SubsetRandomSampler")
+    indices = getattr(sampler, "indices", None) if is_subset else sampler
     if indices is not None and hasattr(indices, "tolist"):
         indices = indices.tolist()
     if not isinstance(indices, (list, tuple, range)):

@@ -163,7 +163,7 @@ def test_pipeline_is_not_blamed_for_samples_outside_its_split(cut, size):
 
     data = tf.data.Dataset.from_tensor_slices(SPOILT)
     for whole in (data, data.apply(tc.dataset("float32[3 8 8]"))):
-        report = tc.audit(cut(whole))
+        report = tc.audit(cut(whole), against=IMAGES[99:])
         assert report.ok and not report.warnings and report.checked == size
         assert not report.never_drawn
 
@@ -172,8 +172,9 @@ def test_pipeline_is_blamed_for_samples_inside_its_split():
     import tensorflow as tf
 
     data = tf.data.Dataset.from_tensor_slices(SPOILT)
-    assert tc.audit(data.batch(8).skip(10)).findings[0].indices == [19]
-    report = tc.audit(data.apply(tc.dataset("[3 8 8] finite")).skip(80).batch(8))
+    assert tc.audit(data.batch(8).skip(10), against=IMAGES[:1]).findings[0].indices == [19]
+    declared = data.apply(tc.dataset("[3 8 8] finite"))
+    report = tc.audit(declared.skip(80).batch(8), against=IMAGES[:1])
     assert [(one.index, one.kind) for one in report.violations] == [(19, "value")]
 
 

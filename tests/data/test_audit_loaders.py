@@ -92,7 +92,7 @@ def test_spec_of_batches_names_the_batch():
     [
         {"batch_size": 7, "shuffle": True},
         {"batch_size": 7, "drop_last": True},
-        {"batch_size": 7, "sampler": SubsetRandomSampler(range(40)), "drop_last": True},
+        {"batch_size": 7, "sampler": SubsetRandomSampler(range(20))},
         {"batch_size": None},
         {"batch_sampler": torch.arange(40).view(8, 5)},
     ],

@@ -210,7 +210,7 @@ class SourceReader:
             if total is None or not all(map(_is_index, first)):
                 return self._whole_stream(loader, batched=True)
             draws = itertools.chain([first] if first else [], rest)
-            chosen = _of_any_rank(samplers.chosen_by(loader, total, self.is_split))
+            chosen = _of_any_rank(samplers.chosen_by(loader, total)) if self.is_split else None
         self._start(dataset, of_batches=self._is_of_batches(loader, first))
         reading, seen = self.reading, bytearray(total or 0)
         reading.total, reading.indexed = total, draws is not None
@@ -293,7 +293,7 @@ class SourceReader:
         beneath = pipelines.beneath_batches(unchecked)
         if beneath is None:
             return self._whole_stream(pipeline, batched=False)
-        if (split := pipeline_splits.split_of(unchecked, beneath.data)) is not None:
+        if self.is_split and (split := pipeline_splits.split_of(unchecked, beneath.data)):
             samples = _cut(split)
             kept = beneath.kept if split.is_filtered_later else samples
             beneath = beneath._replace(data=samples, kept=kept)
