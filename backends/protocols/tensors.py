@@ -73,6 +73,7 @@ class FastAccess(NamedTuple):
     contiguous: AttributePath | None = None
     requires_grad: AttributePath | None = None
     records_gradients: Callable[[], object] | None = None  # false where none can be required
+    hides_gradients: Callable[[Any], object] | None = None  # true if `requires_grad` may be wrong
 
 
 class Unchecked(Exception):
@@ -88,6 +89,8 @@ class Backend(GraphBackend):
 
     has_devices = True
     """False if its tensors are placeholders, which pass for any device."""
+    screens_ragged_rows = False
+    """Whether `screen` keeps the rows of a ragged tensor apart, whichever axes are ragged."""
     hides_unknown_sizes = False
     """Whether `x.shape` and `len(x)` fail to give a size that only the running graph knows."""
     rules_out_a_graph = False

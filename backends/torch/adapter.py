@@ -43,6 +43,7 @@ _FAST = FastAccess(
     contiguous=AttributePath("is_contiguous", is_method=True),
     requires_grad=AttributePath("requires_grad"),
     records_gradients=torch.is_grad_enabled,
+    hides_gradients=private.is_wrapped,
 )
 _leftmost_parameter = tracing.machinery(private.leftmost_parameter)
 
@@ -160,12 +161,12 @@ class Torch(Backend):
     def has_property(self, value: Any, word: str) -> bool:
         if not isinstance(value, torch.Tensor):  # a symbolic number
             return word != "requires_grad"
-        if word == "detached":
-            return not value.requires_grad
-        if word == "requires_grad":
-            # Nothing can require one under no_grad, and vmap's wrapper hides that its tensor does.
-            beneath = private.layers_of(value)
-            return not torch.is_grad_enabled() or any(one.requires_grad for one in beneath)
+        if word != "contiguous":
+            # vmap's wrapper hides that its tensor requires a gradient. None can under no_grad.
+            is_attached = any(one.requires_grad for one in private.layers_of(value))
+            if word == "detached":
+                return not is_attached
+            return is_attached or not torch.is_grad_enabled()
         if value.layout not in (torch.strided, torch.jagged):
             return False
         try:

@@ -78,6 +78,30 @@ def test_transforms():
         torch.vmap(function)(torch.ones(2, 3))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_vmap_does_not_hide_that_a_tensor_is_attached(compiled):
+    torch.compiler.reset()
+    function = tc.contract("[n] detached")(lambda x: x.sum())
+    mapped = torch.vmap(function)
+    mapped = torch.compile(mapped, backend="eager") if compiled else mapped
+    for _ in range(2):
+        function(torch.ones(3)), mapped(torch.ones(2, 3))
+        with violation("x", "property", "attached"):
+            mapped(tracked(2, 3))
+
+
+def test_what_is_detached_inside_a_transform_passes():
+    function = tc.contract("[n] detached")(lambda x: x.sum())
+
+    def loss(x):
+        with torch.no_grad():
+            doubled = 2 * x
+        return x.sum() * function(x.detach()) * function(doubled)
+
+    for transform in (loss, torch.func.grad(loss)):
+        torch.vmap(transform)(tracked(2, 3))
+
+
 def test_it_is_checked_when_values_are_not():
     with tc.configure(values_every=0), violation("value", "property"):
         tc.check(tracked(2), "[n] finite detached")

@@ -103,6 +103,8 @@ class TensorPlanner:
         test = along(path, name)
         if word == "requires_grad" and access.records_gradients is not None:
             test = either(test, Not(Call(self._constants.add(access.records_gradients))))
+        if word == "detached" and access.hides_gradients is not None:
+            test = either(test, Call(self._constants.add(access.hides_gradients), (name,)))
         self._builder.require(Not(test) if word == "detached" else test)
 
     def _named_dtype(self, spec: TensorSpec, tensor: _Tensor) -> None:
