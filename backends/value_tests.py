@@ -77,6 +77,9 @@ class ValueRule(ABC):
     keeps_positions: ClassVar[bool] = True
     """Whether an index into what is `measured` tells the user where to look."""
 
+    judges_truths: ClassVar[bool] = False
+    """Whether the elements are the answers of a predicate, whose values are not worth quoting."""
+
     needs_order: ClassVar[bool] = True
     """Whether the test compares elements, which complex numbers do not allow."""
 

@@ -15,6 +15,8 @@ import tensorflow as tf
 
 from tensor_contracts.backends.digest import Digest, Pending
 
+_FIELD = re.compile(r"\{(\w+)\}")
+
 
 class Measured(NamedTuple):
     """What a clause judges, and which of those numbers pass."""
@@ -22,12 +24,32 @@ class Measured(NamedTuple):
     values: Any
     passing: Any
     has_positions: bool  # False for a ragged or sparse tensor, whose elements were laid in a row
+    are_truths: bool  # the answer of a predicate, and so none of the user's numbers
 
     @property
     def dtype(self) -> Any:
         """That of the values in the digest."""
         dtype = self.values.dtype
         return dtype if dtype.is_floating else tf.float64 if dtype == tf.uint64 else tf.int64
+
+    @property
+    def sentence(self) -> str:
+        """What a failure says. In braces stand fields of the digest, or the `size` of its shape."""
+        where = "at {position} in the shape {shape} and {failed} fail in all"
+        if self.are_truths:
+            unplaced = "for {failed} of {size} elements"
+            return f" It gives False {where if self.has_positions else unplaced}."
+        where = where if self.has_positions else "and {failed} of {size} fail"
+        return f" The first is {{value}} {where}. The values span {{least}} to {{greatest}}"
+
+    def quotes(self, digest: Digest) -> list[Any]:
+        """The sentence as text and tensors, to be printed in turn."""
+        parts: list[Any] = _FIELD.split(self.sentence)
+        parts[1::2] = [
+            tf.reduce_prod(digest.shape) if name == "size" else getattr(digest, name)
+            for name in parts[1::2]
+        ]
+        return parts
 
 
 def digest_of(measured: Measured) -> Digest:
@@ -59,28 +81,21 @@ def digest_unless(truth: Any, measured: Measured) -> Digest:
     return Digest(*tf.cond(truth, zeros, lambda: tuple(digest_of(measured)[:-1])))
 
 
-def in_words(digest: Digest) -> list[Any]:
-    """Text and tensors, to be printed in turn."""
-    return [
-        *(" The first is", digest.value, "at", digest.position, "in the shape", digest.shape),
-        *(
-            "and",
-            digest.failed,
-            "fail in all. The values span",
-            digest.least,
-            "to",
-            digest.greatest,
-        ),
-    ]
+class _Remembered(NamedTuple):
+    pending: Pending
+    dtype: Any  # of NumPy; None for a check that quotes no digest
+    fields: list[str]
 
 
-_asserts: dict[str, tuple[Pending, Any]] = {}  # by the pattern of its text: with the digest's dtype
+_asserts: dict[str, _Remembered] = {}  # by the pattern of its text
 
 
-def remember(data: Sequence[Any], pending: Pending, dtype: Any) -> None:
+def remember(data: Sequence[Any], pending: Pending, measured: Measured | None) -> None:
     """An `Assert` will print `data`. Its tensors are any open bounds, then those of a digest."""
     parts = (re.escape(f"[{one}]") if isinstance(one, str) else r"\[([^\]]*)\]" for one in data)
-    _asserts[" ".join(parts)] = pending, dtype and dtype.as_numpy_dtype
+    dtype = None if measured is None else measured.dtype.as_numpy_dtype
+    fields = [] if measured is None else _FIELD.findall(measured.sentence)
+    _asserts[" ".join(parts)] = _Remembered(pending, dtype, fields)
 
 
 def failure_in(text: str) -> tuple[Pending, Digest | None] | None:
@@ -88,14 +103,15 @@ def failure_in(text: str) -> tuple[Pending, Digest | None] | None:
     longest_first = sorted(_asserts, key=len, reverse=True) if "assertion failed" in text else ()
     for pattern in longest_first:
         if match := re.search(pattern, text):
-            pending, dtype = _asserts[pattern]
-            return pending, dtype and _read(match.groups(), dtype)
+            pending, dtype, fields = _asserts[pattern]
+            return pending, dtype and _read(match.groups(), dtype, fields)
     return None
 
 
-def _read(numbers: Sequence[str], dtype: Any) -> Digest:
-    *bounds, value, position, shape, failed, least, greatest = numbers
-    first, low, high = np.array([value, least, greatest]).astype(dtype)
-    return Digest(
-        int(failed), position.split(), first, low, high, shape.split(), tuple(map(float, bounds))
-    )
+def _read(numbers: Sequence[str], dtype: Any, fields: list[str]) -> Digest:
+    bounds = tuple(map(float, numbers[: -len(fields)]))
+    found = dict(zip(fields, numbers[-len(fields) :], strict=True))
+    values = [found.get(name, "0") for name in ("value", "least", "greatest")]
+    first, low, high = np.array(values).astype(dtype)
+    position, shape = found.get("position", ""), found.get("shape", found.get("size", ""))
+    return Digest(int(found["failed"]), position.split(), first, low, high, shape.split(), bounds)

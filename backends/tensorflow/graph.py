@@ -13,7 +13,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensor_contracts.backends.digest import Digest
 from tensor_contracts.backends.tensorflow import digests, private, watch_clauses
 from tensor_contracts.backends.tensorflow.operations import OPERATIONS
 from tensor_contracts.backends.unknown import ABSENT, LEAVES, VECTOR_LENGTH, Deferred, Unknown
@@ -31,7 +30,9 @@ _ARITHMETIC = {
 }
 _DIVISIONS = ("//", "quotient", "%")
 _INT32_MAX = 2**31 - 1
-_ADD_A_WATCH = "Add tc.watch, which for fit is the Watch callback"
+_ADD_A_WATCH = (
+    "Add tc.watch, which for fit is the callback tensor_contracts.integrations.keras.Watch"
+)
 
 
 def defer(checks: Sequence[Deferred], unchecked: Callable[[Deferred, str], None]) -> list[Any]:
@@ -167,16 +168,17 @@ class _Builder:
         if not check.fatal:
 
             def log() -> Any:
-                digest = measured and digests.digest_of(measured)
-                return tf.group(tf.print(*_printed(parts, digest), summarize=-1))
+                quotes = measured.quotes(digests.digest_of(measured)) if measured else []
+                return tf.group(tf.print(*_printed(parts, quotes), summarize=-1))
 
             parts = self._parts(check)
             # Compiled later, a Case on shapes leaves out the branch that XLA could not compile.
             return tf.switch_case(tf.cast(truth, tf.int32), [log, tf.no_op])
-        data = _printed(self._parts(check), measured and digests.digest_unless(truth, measured))
+        quotes = measured.quotes(digests.digest_unless(truth, measured)) if measured else []
+        data = _printed(self._parts(check), quotes)
         gate = tf.raw_ops.Assert(condition=truth, data=data, summarize=-1)
         if check.condition.reads_values() and not (pending := check.prepare()).is_of_a_sample:
-            digests.remember(data, pending, measured and measured.dtype)
+            digests.remember(data, pending, measured)
             watch_clauses.note_assert(gate)
         return gate
 
@@ -288,7 +290,8 @@ class _Builder:
         )
         has_digest = isinstance(values, tf.Tensor) and not values.dtype.is_complex
         is_dense = not isinstance(tensor, (tf.RaggedTensor, tf.SparseTensor))
-        measured = digests.Measured(values, passing, is_dense and rule.keeps_positions)
+        has_positions = is_dense and rule.keeps_positions
+        measured = digests.Measured(values, passing, has_positions, rule.judges_truths)
         return tf.reduce_all(passing), measured if has_digest else None
 
     def _operands(self, tensor: Any, test: ValueTest) -> tuple[Any, Any]:
@@ -304,10 +307,10 @@ class _Builder:
         return self._size(number, tf.float64) if isinstance(number, Unknown) else number
 
 
-def _printed(parts: Sequence[Any], digest: Digest | None) -> list[Any]:
+def _printed(parts: Sequence[Any], quotes: Sequence[Any]) -> list[Any]:
     """Text and tensors in turn, with no two texts in a row."""
     data: list[Any] = [""]
-    for part in (*parts, *(digests.in_words(digest) if digest else ())):
+    for part in (*parts, *quotes):
         if isinstance(part, str):
             data[-1] += part
         else:

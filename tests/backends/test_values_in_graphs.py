@@ -1,5 +1,6 @@
 """Without a watch, a running graph tells which value failed, where, and among what."""
 
+import pkgutil
 import re
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 import tensorflow as tf
 
 import tensor_contracts as tc
+from tensor_contracts.backends.tensorflow import digests
 
 GRID = np.array([[0.5, 0.25, 0.0], [1.0, 7.5, -2.0]], np.float32)
 
@@ -51,7 +53,30 @@ def test_tensorflow_gives_sums_and_large_integers_exactly():
 
 def test_tensorflow_gives_no_position_in_a_ragged_tensor():
     function = tf.function(checked("int[b _] in [0, 9]"), autograph=False)
-    assert "[12] [at] [] [in" in message_of(function, tf.ragged.constant([[1], [2, 12]]))
+    text = message_of(function, tf.ragged.constant([[1], [2, 12]]))
+    assert "[12] [and] [1] [of] [3] [fail. The values span] [1] [to] [12]" in text
+
+
+@pytest.mark.parametrize(
+    ("make", "says", "digest_has"),
+    [
+        (tf.constant, "It gives False at] [1 1] [in the shape] [2 2] [and] [1]", ["1", "1"]),
+        (tf.ragged.constant, "It gives False for] [1] [of] [4] [elements.]", []),
+    ],
+)
+def test_tensorflow_does_not_quote_the_answers_of_a_predicate_as_data(make, says, digest_has):
+    function = tf.function(tc.contract(require=lambda x: x < 9)(lambda x: x), autograph=False)
+    text = message_of(function, make([[1, 2], [3, 12]]))
+    assert says in text and "span" not in text
+    _, digest = digests.failure_in(text)  # as a watch reads it back
+    assert (digest.failed, digest.position) == (1, digest_has)
+
+
+def test_xla_says_where_the_callback_is():
+    path = "tensor_contracts.integrations.keras.Watch"
+    with pytest.warns(tc.UncheckedWarning, match=path):
+        tf.function(checked("float[b 3] finite"), autograph=False, jit_compile=True)(GRID)
+    assert pkgutil.resolve_name(path)
 
 
 def test_tensorflow_logs_the_same_in_the_mode_warn(capfd):

@@ -19,7 +19,7 @@ class Truth(ValueClause):
     """Every element is true. As a value clause, it goes into graphs and is deferred like any."""
 
     word = "require"
-    elementwise = True
+    elementwise = judges_truths = True
 
     name: str  # of the predicate
     item: tuple[int, ...] = ()  # where the tensor is, in an answer that is a list
