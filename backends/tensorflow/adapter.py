@@ -53,6 +53,7 @@ def _device(value: Any) -> Device | None:
 class TensorFlow(Backend):
     name = "tensorflow"
     hides_unknown_sizes = True
+    screens_ragged_rows = True
 
     def describe(self, value: Any) -> Facts | None:
         if not isinstance(value, (tf.Tensor, tf.Variable, *_COMPOSITES)):
@@ -98,7 +99,10 @@ class TensorFlow(Backend):
         return _FAST if isinstance(value, tf.Tensor) and not _is_symbolic(value) else None
 
     def _weights(self, value: Any) -> Any:
-        return value.variables if isinstance(value, tf.Module) else ()
+        try:
+            return value.variables if isinstance(value, tf.Module) else ()
+        except ValueError:  # as a model of tf_keras raises until it is built
+            return ()
 
     def dtype_of(self, value: Any) -> str | None:
         if not isinstance(value, tf.DType):
@@ -139,7 +143,7 @@ class TensorFlow(Backend):
             with tf.init_scope():
                 value = graph.elements(value, dense)
                 while isinstance(value, tf.RaggedTensor):
-                    last = value.values.shape.rank == 1
+                    last = value.values.shape.rank == 1 or RAGGED not in (self._shape(value) or ())
                     value = value.to_tensor() if last else value.values
         return numpy.native(np.asarray(private.view(value)))
 

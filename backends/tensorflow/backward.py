@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -23,7 +23,7 @@ class TensorFlow(Backward):
             return [(one.path, one.value) for one in variables if _is_trained(one.value)]
         # A `tf.Module` does not list the weights of the Keras layers that it holds.
         modules = (holder, *holder.submodules)
-        held = tf.nest.flatten([list(vars(module).values()) for module in modules])
+        held = _flattened([vars(module) for module in modules])
         layers = [one for one in held if hasattr(one, "trainable_weights")]
         of_keras = [w for one in layers for w in one.trainable_weights if hasattr(w, "path")]
         names = {id(x): name for module in modules for name, x in vars(module).items()}
@@ -51,6 +51,17 @@ class TensorFlow(Backward):
     def added_losses(self, model: Any) -> list[Any]:
         is_legacy_keras = isinstance(model, tf.Module) and hasattr(model, "add_loss")
         return list(model.losses) if is_legacy_keras else []
+
+
+def _flattened(value: Any) -> list[Any]:
+    """As `tf.nest.flatten`, which refuses a dict whose keys cannot be sorted, as tf_keras has."""
+    if not tf.nest.is_nested(value):
+        return [value]
+    if isinstance(value, Mapping):
+        value = value.values()
+    elif not isinstance(value, Sequence):
+        return list(tf.nest.flatten(value))
+    return [leaf for part in value for leaf in _flattened(part)]
 
 
 def _is_trained(variable: Any) -> bool:

@@ -72,8 +72,8 @@ class TensorFlow(DryRun):
     def is_unbuilt(self, holder: Any) -> bool:
         try:
             return isinstance(holder, tf.Module) and not holder.variables
-        except ValueError:  # it holds a dict whose keys cannot be sorted
-            return False
+        except ValueError:  # an unbuilt model of tf_keras, or a dict whose keys cannot be sorted
+            return getattr(holder, "built", True) is False
 
     def own_randomness(self) -> Undo:
         undos = contextlib.ExitStack()

@@ -197,3 +197,14 @@ def test_model_whose_init_takes_no_keywords_stays_unbuilt():
 
     assert not tc.verify(model := Head()).notes and not model.built
     assert model(np.ones((2, 20), "f")).shape == (2, 3)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("in_a_function", [False, True])
+def test_unbuilt_model_of_tf_keras_is_verified_and_stays_unbuilt(in_a_function, backward):
+    import tf_keras
+
+    model = tf_keras.Sequential([tf_keras.layers.Dense(3)])
+    declare = tc.contract("float32[b d]", returns="float32[b 3]")
+    assert tc.verify(declare((lambda x: model(x)) if in_a_function else model), backward=backward)
+    assert not model.built and model(tf.ones((2, 5))).shape == (2, 3)
