@@ -266,3 +266,25 @@ def test_sums_that_were_made_in_half_precision():
     with violation("value", "value") as caught:
         tc.check(logits.softmax(0), "[b c] sums to 1 over c")
     assert "Hint" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("clause", "make"),
+    [
+        ("norm 1 over c", lambda x: torch.nn.functional.normalize(x).float()),
+        ("norm 1 over c", lambda x: x.float() / x.norm(dim=1, keepdim=True)),
+        ("sums to 1 over c", lambda x: x.softmax(1).float()),
+        ("exp sums to 1 over c", lambda x: x.log_softmax(1).float()),
+        ("in [-1, 1]", lambda x: (x.tanh() * 1.01).float()),
+    ],
+)
+def test_miss_by_half_precision_gets_a_tolerance_that_serves(clause, make):
+    upcast = make(torch.randn(64, 100, generator=torch.Generator().manual_seed(0)).bfloat16())
+    with violation("value", "value", "add 'within") as caught:
+        tc.check(upcast, f"[b c] {clause}")
+    cure = str(caught.value).split("add '")[1].split("'")[0]
+    tc.check(upcast, f"[b c] {clause} {cure}")
+    for wrong, spec in ((upcast * 1.5, clause), (upcast, f"{clause} within 1e-6")):
+        with violation("value", "value") as caught:
+            tc.check(wrong, f"[b c] {spec}")
+        assert "add 'within" not in str(caught.value)

@@ -130,7 +130,7 @@ NO_EVIDENCE = {
     "one outlier": ("[t] in [0, 1]", "[]", np.array([0.2, 0.7, 200.0]), z()),
     "percentages": ("[t] in [0, 1]", "[]", np.array([12.0, 99.0]), z()),
     "classes for a binary mask": ("[t] in 0 or 1", "[]", labels(0, 17, 150), z()),
-    "sums that are a little off": ("[t] sums to 1 over t", "[]", np.float32([0.3, 0.705]), z()),
+    "sums off by more than rounding": ("[t] sums to 1 over t", "[]", np.float32([0.3, 0.72]), z()),
     "a cast to float64": ("float32[t]", "[]", torch.ones(2).double(), z()),
     "a batch of one image": ("[b h w]", "[]", z(1, 3, 8, 8), z()),
     "a batch of four sequences": ("[b t 4]", "[]", z(4, 7, 9), z()),

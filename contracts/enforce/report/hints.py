@@ -26,7 +26,7 @@ _RULES = {
         value_hints.byte_range,
         value_hints.counted_from_one,
         value_hints.rounded_past_a_bound,
-        value_hints.coarse_sums,
+        value_hints.coarse_totals,
         value_hints.missing_logarithm,
         value_hints.blended_labels,
     ),

@@ -11,7 +11,8 @@ from tensor_contracts.backends.provenance import came_from_numpy
 from tensor_contracts.enforce.clauses.bad_values import BadValues
 from tensor_contracts.enforce.clauses.clause import ValueClause
 from tensor_contracts.enforce.clauses.ranges import Range, in_ranges
-from tensor_contracts.enforce.clauses.sums import ExpSums, Sums
+from tensor_contracts.enforce.clauses.sums import ExpSums
+from tensor_contracts.enforce.clauses.totals import Total
 from tensor_contracts.enforce.clauses.whole import Whole
 from tensor_contracts.enforce.clauses.within import Within
 from tensor_contracts.enforce.report.hint_case import Case
@@ -20,7 +21,6 @@ from tensor_contracts.spec import dtypes
 _LARGEST_PERCENTAGE = 100
 _MAX_CLASSES = 1000  # more are a vocabulary, where the id one too high is a token that was added
 _MAX_CLASSES_PER_LABEL_SEEN = 4
-_HALF_PRECISION_ERROR = 1e-2
 # How far a few operations may carry a value past a bound of 1. float64 is often cast from float32.
 _ROUNDING = {"float64": 1e-6, "float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2}
 _LEAST_TOLERANCE = 1e-6
@@ -100,18 +100,31 @@ def counted_from_one(case: Case) -> str | None:
     return f"{case.path} has no 0 and ends one too high. Are the labels counted from 1?"
 
 
-def coarse_sums(case: Case) -> str | None:
-    """The sums are a little off, and every element is a number that 16 bits can hold."""
-    found = _bad_values(case, Sums)
-    if found is None or found.digest or case.facts.dtype != "float32":
-        return None
-    array, (total, axis, _) = found.array, found.test.numbers
-    if not (abs(array.sum(axis) - total) < _HALF_PRECISION_ERROR).all():
-        return None
+def coarse_totals(case: Case) -> str | None:
+    """Each sum or norm misses by no more than half precision rounds, and no tolerance is given."""
+    from tensor_contracts.backends.numpy import measured
+
+    for clause in (one for one in case.spec.clauses if isinstance(one, Total)):
+        found = _bad_values(case, type(clause))
+        if found is None or clause.tolerance or case.facts.dtype not in ("float32", "float64"):
+            continue
+        total = found.test.numbers[0]
+        totals = found.array if found.digest else measured(found.array, found.test)
+        miss = float(abs(totals - total).max())
+        tolerance = clause.tolerances["narrower"] * max(1, abs(total))
+        # The tolerance leaves room for the worst case, which only the elements can vouch for.
+        if miss <= (tolerance if _was_half_precision(found) else tolerance / 3):
+            return (
+                f"{case.path} misses by only {miss:.2g}. If it was computed in half precision and "
+                f"then cast, as mixed precision does, add 'within {tolerance:g}' after the clause."
+            )
+    return None
+
+
+def _was_half_precision(found: BadValues) -> bool:
+    """Whether every element is a number that 16 bits can hold."""
     # float32 has 13 bits of precision more than float16, and 16 more than bfloat16.
-    if (array.astype("float32").view("uint32") % 2**13).any():
-        return None
-    return "The sums are nearly right. If they were made in half precision, check before the cast."
+    return not found.digest and not (found.array.astype("float32").view("uint32") % 2**13).any()
 
 
 def rounded_past_a_bound(case: Case) -> str | None:
@@ -123,7 +136,10 @@ def rounded_past_a_bound(case: Case) -> str | None:
         return None
     ranges = found.test.numbers
     outside = found.array[~in_ranges(found.array, ranges)].astype(float)
-    misses = _misses_by_rounding(outside, ranges, _ROUNDING[case.facts.dtype])
+    was_cast = case.facts.dtype == "float32" and _was_half_precision(found)
+    # A round number, such as 256 or 5.0625, fits in 16 bits wherever it comes from.
+    dtype = "bfloat16" if was_cast and (outside % 2**-5).all() else case.facts.dtype
+    misses = _misses_by_rounding(outside, ranges, _ROUNDING[dtype])
     if not (outside.size and (misses < math.inf).all()):
         return None
     miss = float(misses.max())
