@@ -30,9 +30,9 @@ def test_it_is_checked_with_the_rest_of_the_call(run, tensor):
 
 @IN_EACH_KIND_OF_RUN
 def test_one_that_is_absent_or_none_is_not_checked(run, tensor):
-    checked = tc.contract(input_ids="int[b t]", require=lambda input_ids: input_ids.ndim == 5)(
-        generate
-    )
+    checked = tc.contract(
+        inputs=..., input_ids="int[b t]", require=lambda input_ids: input_ids.ndim == 5
+    )(generate)
     run(lambda x: checked(x), tensor(2))
     run(lambda x: checked(x, input_ids=None) or x, tensor(2))
 
@@ -115,6 +115,19 @@ def test_values_that_have_no_names_in_args_are_said():
         checked(np.ones(2))
 
 
+def test_a_parameter_that_takes_its_place_is_said_unless_it_has_a_spec():
+    ids = np.ones((2, 3), int)
+    checked = tc.contract(input_ids="int[b t]")(generate)
+    checked(input_ids=ids), checked(input_ids=ids), checked(ids, input_ids=ids)
+    with pytest.warns(tc.UncheckedWarning, match="input_ids: the call passes inputs instead"):
+        checked(ids)
+    tc.contract(attention_mask="[b t]")(generate)(ids)
+    both = tc.contract(inputs="int[b t]", input_ids="int[b t]")(generate)
+    both(ids), both(input_ids=ids)
+    with violation("inputs", "rank"):
+        both(ids[0])
+
+
 def test_generate_of_transformers():
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
@@ -131,6 +144,8 @@ def test_generate_of_transformers():
     )(GPT2LMHeadModel(config).generate)
     ids, left = torch.tensor([[1, 2], [0, 3]]), torch.tensor([[1, 1], [0, 1]])
     checked(input_ids=ids, attention_mask=left, max_new_tokens=2)
+    with pytest.warns(tc.UncheckedWarning, match="the call passes inputs instead"):
+        checked(ids, attention_mask=left, max_new_tokens=2)
     with violation("attention_mask", "require", "[1]"):
         checked(input_ids=ids, attention_mask=left.flip(1), max_new_tokens=2)
     with violation("input_ids", "value"):

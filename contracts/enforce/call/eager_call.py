@@ -113,8 +113,9 @@ class Call(Passage):
         found = reads.read_all(declaration.reads, arguments)
         self._verdict = Verdict(declaration, found, declared.schedule.due())
         self._verdict.arguments = arguments
-        if declared.parameters.passed_on and declared.arguments.overridden is None:
-            doubts = doubts_about(declared.parameters, args, kwargs) if not settings.off else ()
+        if declared.parameters.passed_on and not (declared.arguments.overridden or settings.off):
+            spelled_out = {*declaration.nodes, *dict(declared.arguments.named)}
+            doubts = doubts_about(declared.parameters, spelled_out, args, kwargs)
             warn_unchecked(declaration, declaration.title, [(why, why) for why in doubts])
         self._undo: list[Callable[[], None]] = []
         self._cleanup = contextlib.ExitStack()

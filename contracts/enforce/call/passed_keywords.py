@@ -54,14 +54,29 @@ class ArgumentNames:
 
 
 def doubts_about(
-    parameters: Parameters, args: tuple[Any, ...], kwargs: dict[str, Any]
+    parameters: Parameters,
+    spelled_out: Collection[str],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Iterator[str]:
-    """Why a keyword that this call lacks may be in it all the same, under no name or another."""
+    """Why a keyword that this call lacks may be in it all the same, under no name or another.
+
+    `spelled_out` are the parameters that the contract gives a spec.
+    """
     absent = [name for name in parameters.passed_on if name not in kwargs]
     others = [name for name in kwargs if name not in parameters.slots]
     for name in absent:
         if meant := _slip_among(name, others):
             yield f"the keyword {name}: the call passes {meant}. Is one of them misspelt?"
+    for slot in parameters.written:
+        is_free = slot.name not in spelled_out and parameters.defaults[slot.name] is None
+        if is_free and parameters.pick(slot, args, kwargs) is not None:
+            alike = [name for name in parameters.passed_on if _is_a_kind_of(name, slot.name)]
+            if alike and set(alike) <= set(absent):
+                yield (
+                    f"the keyword {alike[0]}: the call passes {slot.name} instead. If that is the "
+                    f"same value, give {slot.name} the spec too. If not, write {slot.name}=..."
+                )
     spare = [slot for slot in parameters.written if slot.kind == MANY_POSITIONS]
     if spare and spare[0].position <= 1 and len(absent) == len(parameters.passed_on):
         takes_self = spare[0].position == 0 or parameters.written[0].name in ("self", "cls")
@@ -70,6 +85,11 @@ def doubts_about(
                 f"the keyword {absent[0]}: the call passes values through *{spare[0].name}, where "
                 "they have no names. Put the contract on the function that names them"
             )
+
+
+def _is_a_kind_of(keyword: str, parameter: str) -> bool:
+    """Whether `keyword` is to `parameter` as `input_ids` is to `inputs`."""
+    return parameter.endswith("s") and keyword.startswith((f"{parameter[:-1]}_", f"{parameter}_"))
 
 
 def _slip_among(name: str, known: Iterable[str]) -> str | None:
