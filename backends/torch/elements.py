@@ -40,6 +40,8 @@ def elements(tensor: torch.Tensor, dense: bool) -> torch.Tensor:
     tensor = local(tensor).detach()
     if tensor.is_nested:
         rows = tensor.unbind()
+        if dense and tensor.layout is torch.strided and len({row.shape for row in rows}) == 1:
+            return torch.stack(rows)  # which has no ragged axis
         if dense:
             return (
                 torch.nested.to_padded_tensor(tensor, 0.0)

@@ -151,3 +151,75 @@ def test_rows_that_cannot_be_compared_are_warned_of():
 def test_outside_an_each_it_is_a_plain_axis_after_the_first(spec):
     with pytest.raises(tc.SpecError, match="rows of a ragged tensor"):
         tc.check(np.ones((1, 4)), spec)
+
+
+def of_rows(layout):
+    return lambda rows: torch.nested.nested_tensor(list(map(torch.tensor, rows)), layout=layout)
+
+
+def of_ragged_rank(rank):
+    return lambda rows: tf.ragged.constant(rows, ragged_rank=rank)
+
+
+@pytest.mark.parametrize(
+    ("make", "run"),
+    [
+        (of_rows(torch.jagged), modes.call_again),
+        (of_rows(torch.strided), modes.call_again),
+        (of_ragged_rank(1), modes.call_again),
+        (of_ragged_rank(1), in_graph),
+    ],
+    ids=["jagged", "strided", "ragged", "tf-graph"],
+)
+@pytest.mark.parametrize("second", [2, 4])
+def test_sums_along_a_middle_axis_stay_within_each_row(make, run, second):
+    function = tc.contract("[b _ d] sums to 1 over 1")(lambda x: x)
+    run(function, make([[[0.5] * 3] * 2, [[1 / second] * 3] * second]))
+    with violation("x", "value"):  # the two rows add up to 1
+        run(function, make([[[0.25] * 3] * 2, [[0.5 / second] * 3] * second]))
+
+
+@pytest.mark.parametrize("make", [of_rows(torch.strided), of_ragged_rank(2)])
+def test_padding_of_an_inner_ragged_axis_is_not_judged(make):
+    squares = [np.eye(2).tolist(), np.eye(3).tolist()]
+    tc.check(make(squares), "[b _ _] sums to 1 over -1")
+    tc.check(make([[np.eye(3)[:n].tolist()] * 2 for n in (2, 3)]), "[b _ _ 3] norm 1 over -1")
+    squares[1][2][0] = 1.0
+    with violation("value", "value", "its row [1] has a sum of 2"):
+        tc.check(make(squares), "[b _ _] sums to 1 over -1")
+    with violation("value", "value", "its row [1]"):
+        tc.check(make(squares), "[b _ _] sums to 1 over 1")
+    with pytest.warns(tc.UncheckedWarning, match="differ in length"):
+        tc.contract("[b _ _] sums to 1 over 0")(lambda x: x)(make(squares))
+
+
+def test_ragged_tensor_whose_rows_are_uniform_keeps_its_axes():
+    halves = tf.RaggedTensor.from_uniform_row_length(tf.fill((6, 4), 0.5), 2)
+    tc.check(halves, "[3 2 4] sums to 1 over 1")
+
+
+@quick_ways
+@pytest.mark.parametrize("deep", [False, True])
+def test_list_has_an_item_for_each_row(rows, ones, run, deep):
+    each = tc.Each({"ids": "[?n]"}, deep=deep)
+    function = tc.contract("[_ ?n]", each)(lambda x, items: x)
+    backwards = tc.contract(each, returns="[_ ?n]")(lambda items, x: x)
+    run(function, rows([2, 3]), [{"ids": ones(2)}, {"ids": ones(3)}])
+    for lengths in ([], [2], [2, 3, 0]):
+        items = [{"ids": ones(n)} for n in lengths]
+        with violation("items", "structure", "rows for ?n"):
+            run(function, rows([2, 3]), items)
+        with violation("items", "structure", "rows for ?n"):
+            run(backwards, items, rows([2, 3]))
+
+
+def test_list_that_does_not_use_the_name_may_have_any_length():
+    others = (tc.Each("[?m]"), tc.Each(tc.Each("[?n]")), tc.Each("[?n]"))
+    tc.check((ragged([2, 3]), [np.ones(1)], [[np.ones(1)]], {"a": np.ones(1)}), ("[b ?n]", *others))
+
+
+@pytest.mark.parametrize("length", [None, "k"])
+@pytest.mark.parametrize("first", ["b", "_"])
+def test_verify_gives_a_list_an_item_for_each_row(first, length):
+    function = tc.contract(tc.Each("[?n]", length), f"[{first} ?n]", "[c ?n]")(lambda a, x, y: x)
+    assert tc.verify(function, backend="torch").tried

@@ -79,6 +79,7 @@ class MatchState:
         self.requirements: list[tuple[Any, ...]] = []  # the arguments of `_require`
         self.uncut: list[Uncut] = []
         self.rows: list[Claim] = []  # each `?n` on a ragged axis, or on any outside an Each
+        self.lists: list[tuple[Seen, int]] = []  # each value under an Each, with its length
 
     def _records(self) -> tuple[list[Any], ...]:
         return (
@@ -87,6 +88,7 @@ class MatchState:
             self.open,
             self.skipped,
             self.rows,
+            self.lists,
             self.narrow,
             self.waiting,
         )

@@ -124,12 +124,13 @@ class Matcher(PredicateMatcher):
         self._choices: list[Choice] = []
         self._structures: list[tuple[Seen, list[str], Any]] = []
         reads, bound, named_rows = self.bindings.reads, len(self.bindings.sizes), len(self.rows)
+        lists = len(self.lists)
         has_flags = bool(reads) and branches.has_flags(reads)
         for name, node, value in values:
             self._walk(branches.choose(node, reads) if has_flags else node, value, Place(name))
         self._finish()
         if self.rows and not self.building:
-            rows.compare_rows(self, bound, named_rows)
+            rows.compare_rows(self, bound, named_rows, lists)
             if not self.violations:
                 self.settle()
         if self.waiting or self._outcomes:
@@ -231,6 +232,8 @@ class Matcher(PredicateMatcher):
         if node.length is not None:
             self._length(node.length, length_of(seen.value), seen)
         if node.item != nodes.ANYTHING:
+            if _has_positions(seen.value):
+                self.lists.append((seen, len(seen.value)))
             at, entries = seen.place.at, container_access.entries(seen.value)
             self._items(node.item, ((at("item", key, True), item) for key, item in entries))
 
@@ -243,6 +246,8 @@ class Matcher(PredicateMatcher):
             return self._unreadable(seen, error)
         if node.length is not None:
             self._length(node.length, len(leaves), seen)
+        if _has_positions(seen.value) and all(len(trail) == 1 for trail, _ in leaves):
+            self.lists.append((seen, len(seen.value)))
         root, above, position, owner = seen.place
         places = (
             (Place(root, above + trail, position + nests.position_of(trail), owner), leaf)

@@ -17,10 +17,13 @@ from tensor_contracts.enforce.match.bindings import Binding, Claim
 from tensor_contracts.enforce.match.match_state import MatchState, Skipped
 from tensor_contracts.enforce.match.places import Seen, show_sizes
 from tensor_contracts.enforce.report.sentences import origin_of
+from tensor_contracts.spec.item_names import item_names
 from tensor_contracts.spec.sizes import names_in
 
 
-def compare_rows(state: MatchState, earlier_sizes: int, earlier_rows: int) -> None:
+def compare_rows(
+    state: MatchState, earlier_sizes: int, earlier_rows: int, earlier_lists: int
+) -> None:
     """Compare the rows with each other and with the items. The earlier ones agree already."""
     sizes = state.bindings.sizes
     new_keys = set(list(sizes)[earlier_sizes:])
@@ -41,6 +44,9 @@ def compare_rows(state: MatchState, earlier_sizes: int, earlier_rows: int) -> No
                 named.compare_rows(claim)
             if ragged and key in sizes and (is_new or key in new_keys):
                 named.compare_one_size(sizes[key])
+            for seen, length in state.lists[0 if is_new else earlier_lists :] if ragged else ():
+                if seen.place.key(name) == key and name in item_names(seen.node):
+                    named.compare_count(seen, length)
             for row in items.get((owner, position), ()):
                 item_key = (name, owner, (*position, row))
                 if item_key in sizes and (is_new or item_key in new_keys):
@@ -118,6 +124,16 @@ class _NamedRows:
         for row in (0, rows.first_unlike(None)):
             if len(self._state.violations) == violations:
                 self._demand_row(self._claim, rows, row, binding.size, origin_of(binding))
+
+    def compare_count(self, seen: Seen, length: int) -> None:
+        """Hold a list whose items use the name to one item for each row."""
+        if self._rows is not None and self.depth == 1:
+            count = self._rows.count
+            said = (f"{seen.place} has length {length}, but there are ", count)
+            message = (*said, f" rows for {self._name} ({self._origin}).")
+            shown = {"expected": show_sizes(count), "actual": str(length)}
+            condition = apply("==", length, count)
+            self._state.demand(condition, "structure", seen, message, None, None, **shown)
 
     def bind_item(self, key: Hashable, row: int) -> None:
         """Give an item the size of its row, for its expressions and its bounds."""

@@ -23,7 +23,7 @@ from tensor_contracts.enforce.clauses.clause import ValueClause
 from tensor_contracts.enforce.clauses.narrow_dtypes import shortfall
 from tensor_contracts.enforce.clauses.registry import as_value_clause
 from tensor_contracts.enforce.declaration import SAME, Declaration
-from tensor_contracts.enforce.match import dtypes_and_devices, properties, runs
+from tensor_contracts.enforce.match import dtypes_and_devices, partial_rows, properties, runs
 from tensor_contracts.enforce.match.bindings import Claim, Comparison, Undefined
 from tensor_contracts.enforce.match.match_state import (
     MAX_VIOLATIONS,
@@ -316,7 +316,7 @@ class TensorMatcher(MatchState):
         # A softmax in half precision stays that coarse once it is cast to float32.
         coarse = clause.has_tolerance and facts.dtype == "float32" and in_half_precision(facts)
         if rank and not clause.elementwise:
-            _refuse_partial_rows(clause, facts)
+            partial_rows.refuse_partial_rows(clause, facts)
         if facts.framework != "python" and (
             lacking := shortfall(seen.node, clause, bounds, facts.dtype)
         ):
@@ -332,6 +332,11 @@ class TensorMatcher(MatchState):
         words = sentences.with_bounds(clause, seen.node, bounds)
         open_bound = next((bound for bound in bounds if isinstance(bound, Unknown)), None)
         if where == "here" and open_bound is None:
+            from_the_end = axis % rank - rank if rank and axis is not None else 0
+            if from_the_end and partial_rows.must_be_taken_apart(facts, from_the_end):
+                if self.values_now:
+                    self._test_rows(seen, clause, join(words), test, from_the_end)
+                return None
             is_due = self.values_now and not self.postpone(seen, clause, tuple(bounds), test)
             return (words, test) if is_due else None
         if self.values_later:
@@ -344,6 +349,22 @@ class TensorMatcher(MatchState):
                 holds, "value", seen, message, clause=OpenClause(clause, bounds, dtype, rank, words)
             )
         return None
+
+    def _test_rows(
+        self, seen: Seen, clause: ValueClause, wanted: str, test: ValueTest, axis: int
+    ) -> None:
+        """Test a ragged tensor row by row."""
+        assert seen.facts is not None
+        try:
+            failure = partial_rows.first_bad_part(seen.facts, axis, test)
+        except (RuntimeError, TypeError) as why:
+            if is_device_error(why):
+                raise
+            raise Unchecked(str(why).partition("\n")[0]) from None
+        if failure is not None:
+            index, actual = list(failure[0]), clause.explain(failure[1])
+            sentence = f"{seen.place} breaks '{wanted}': its row {index} has {actual}."
+            self.add_violation("value", seen, sentence, wanted, actual, failure[1])
 
     def _explain_values(
         self, seen: Seen, clause: ValueClause, wanted: str, test: ValueTest
@@ -383,20 +404,6 @@ class TensorMatcher(MatchState):
                     self.skipped.append(
                         Skipped(what, seen, f"only the running graph knows if {name} is bound")
                     )
-
-
-def _refuse_partial_rows(clause: ValueClause, facts: Facts) -> None:
-    """Raise `Unchecked` unless the elements that `clause` judges together can be had together."""
-    shape = facts.shape or ()
-    spanned = clause.axes_spanned(len(shape))
-    if spanned and not set(spanned).isdisjoint(facts.backend.split_axes(facts.value)):
-        raise Unchecked(f"this process holds only a part of {clause.axis_words}")
-    if clause.skips_gaps and len(spanned) == 1 and RAGGED in shape[spanned[0] :]:
-        if shape.index(RAGGED) != len(shape) - 1 or spanned[0] != len(shape) - 1:
-            raise Unchecked(
-                "the clause holds only after a tensor's ragged axes, or along its only one if "
-                "that is the last"
-            )
 
 
 def device_asked(

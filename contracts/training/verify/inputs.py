@@ -22,6 +22,7 @@ from tensor_contracts.spec import name_checks as uses
 from tensor_contracts.spec import nodes
 from tensor_contracts.spec.annotations import records
 from tensor_contracts.spec.devices import NamedDevice
+from tensor_contracts.spec.item_names import item_names
 from tensor_contracts.spec.sizes import Read, Size, leaves
 from tensor_contracts.training.verify.arrangements import Arrangement
 from tensor_contracts.training.verify.elements import Infeasible, elements, partly_changed
@@ -225,14 +226,16 @@ class Inputs:
             fields = {k: self._make(x, place.at("item", k), usual) for k, x in node.fields}
             return self._record(fields, place)
         if isinstance(node, (nodes.Each, nodes.Leaves)):
-            length = _ITEMS if node.length is None else self._size(node.length, place)
+            rows = (self.names.row_counts.get(name) for name in item_names(node))
+            count = next(filter(None, rows), None) if node.length is None else node.length
+            length = _ITEMS if count is None else self._size(count, place)
             if length > 2**12:
                 raise Infeasible(f"{place} would have {length:,} items")
             items = [
                 self._make(
                     node.item,
                     place.at("item", i, True),
-                    usual or self._is_kept(node.length, i),
+                    usual or self._is_kept(count, i),
                 )
                 for i in range(length)
             ]

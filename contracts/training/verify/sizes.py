@@ -16,6 +16,7 @@ from tensor_contracts.spec import nodes
 from tensor_contracts.spec.conditions import FLAG_USES, TRUTH
 from tensor_contracts.spec.devices import NamedDevice
 from tensor_contracts.spec.errors import did_you_mean
+from tensor_contracts.spec.item_names import item_names, tensors_outside_each
 from tensor_contracts.spec.sizes import Operation, Read, Size, leaves
 from tensor_contracts.training.verify.elements import size_conditions
 from tensor_contracts.training.verify.target import Target
@@ -86,6 +87,8 @@ class Names:
                 self._add(read.root, read.use == "sizes")
         for node in specs:
             self._note(node)
+        self.row_counts: dict[str, Size] = {}  # by a `?n`, the size that counts its rows
+        self._tie_rows(specs)
         self.batches |= {name for name in self.all if name.lower() in _BATCH_NAMES}
         self.batches |= {independent} & set(self.all)  # type: ignore[arg-type]
         self.sides |= {name for name in self.all if name.lower() in _SIDE_NAMES}
@@ -131,6 +134,22 @@ class Names:
             self.all |= {leaf: None for leaf in leaves(size) if isinstance(leaf, str)}
             self._constants |= {size} if isinstance(size, int) else set()
             self._conditions += [Operation(">=", size, 1)] if isinstance(size, Operation) else []
+
+    def _tie_rows(self, specs: list[nodes.Node]) -> None:
+        """All tensors that share a `?n` have one number of rows, and a list has as many items."""
+        counts = [
+            (str(spec.axes[1].size), axis_name(spec.axes[0], 0) or spec.axes[0].size or 0)
+            for root in self.target.nodes.values()
+            for spec in tensors_outside_each(root)
+            if len(spec.axes) > 1 and spec.axes[1].is_per_item and not spec.axes[0].many
+        ]
+        self.row_counts.update(reversed(counts))
+        for node in specs:
+            if isinstance(node, (nodes.Each, nodes.Leaves)) and node.length is not None:
+                counts += [(name, node.length) for name in item_names(node)]
+        for name, count in counts:
+            if self.row_counts.get(name, count) != count:
+                self._conditions.append(Operation("==", count, self.row_counts[name]))
 
     def _note_roles(self, spec: nodes.TensorSpec, named: list[str | None]) -> None:
         if named and named[0] in ("n", "N", "_0") and len(named) > 1:
