@@ -109,6 +109,145 @@ def test_on_a_class_it_holds_for_subclasses_before_and_after_and_for_mixins():
     Mixin()(FLAT)
 
 
+def diamond(contract, kind=lambda method: method):
+    """Classes whose `step` lists those that it has run through."""
+
+    class Base:
+        @contract
+        @kind
+        def step(self, x):
+            return []
+
+    class Mixin:
+        @kind
+        def step(self, x):
+            return ["Mixin", *super().step(x)]
+
+    class Mixed(Mixin, Base): ...
+
+    class Special(Mixin):
+        @kind
+        def step(self, x):
+            return ["Special", *super().step(x)]
+
+    class Both(Mixed, Special): ...
+
+    class Above(Mixed, Special):
+        @kind
+        def step(self, x):
+            return ["Above", *super().step(x)]
+
+    return Mixed, Both, Above
+
+
+@pytest.mark.parametrize("kind", [lambda method: method, classmethod])
+def test_the_override_of_a_mixin_hides_no_other_in_a_diamond(kind):
+    contract = tc.contract(x="[b 4]", inherit=True)
+    plain, checked = diamond(lambda method: method, kind), diamond(contract, kind)
+    for unchecked, cls in zip(plain, checked, strict=True):
+        assert cls().step(ROWS) == unchecked().step(ROWS)
+        with violation("x", "rank"):
+            cls().step(FLAT)
+
+
+@pytest.mark.parametrize("inherit", [False, True])
+@pytest.mark.parametrize("afterwards", [False, True])
+def test_a_contract_on_a_class_that_has_the_method_of_its_base_hides_no_other(inherit, afterwards):
+    base = type("Base", (), {"__call__": lambda self, x: "base"})
+    special = type("Special", (base,), {"__call__": lambda self, x: "special"})
+    declared, contract = type("Declared", (base,), {}), tc.contract("[b 4]", inherit=inherit)
+    both = type("Both", (declared if afterwards else contract(declared), special), {})
+    declared = contract(declared) if afterwards else declared
+    narrow = tc.contract("[2 _]")(declared())
+    assert (declared()(ROWS), narrow(ROWS), both()(ROWS)) == ("base", "base", "special")
+    for call in (lambda: declared()(FLAT), lambda: narrow(ROWS[:1]), lambda: narrow(ROWS[:, 1:])):
+        with violation("x"):
+            call()
+
+
+def test_two_copies_of_one_method_do_not_stand_in_each_other_s_way():
+    base = type("Base", (), {"__call__": lambda self, x: x})
+    left, right = (tc.contract(spec)(type("Side", (base,), {})) for spec in ("[b 4]", "[...]"))
+    with violation("x", "rank"):
+        type("Both", (left, right), {})()(FLAT)
+    assert inspect.isfunction(vars(left)["__call__"])
+
+
+def test_a_property_of_a_mixin_can_still_be_set_and_its_later_contract_drops_none():
+    class Base:
+        @property
+        @tc.contract(returns="[4]", inherit=True)
+        def mean(self): ...
+
+        @tc.contract(x="[b 4]", inherit=True)
+        def __call__(self, x): ...
+
+    class Mixin:
+        mean = property(lambda self: self.kept, lambda self, x: setattr(self, "kept", x))
+
+        def __call__(self, x): ...
+
+    mixed = type("Mixed", (Mixin, Base), {})()
+    special = type(
+        "Special", (Mixin,), {"mean": property(lambda _: FLAT), "__call__": lambda _, x: 1}
+    )
+    both = type("Both", (type(mixed), special), {})()
+    assert both.mean is FLAT and both(ROWS) == 1
+    mixed.mean = ROWS
+    tc.contract("float[...]")(Mixin)
+    for call in (lambda: mixed.mean, lambda: mixed(FLAT), lambda: copy.deepcopy(mixed)(FLAT)):
+        with violation("", "rank"):
+            call()
+    with violation("x", "rank"):
+        cloudpickle.loads(cloudpickle.dumps(mixed))(FLAT)
+
+
+class FirstColumn:
+    def forward(self, x, mask=None):
+        return x[:, 0]
+
+
+class WithAMixin(FirstColumn, Encoder): ...
+
+
+class Doubling(FirstColumn):
+    def forward(self, x, mask=None):
+        return 2 * super().forward(x)
+
+
+class Diamond(WithAMixin, Doubling): ...
+
+
+@pytest.mark.parametrize(("cls", "factor"), [(WithAMixin, 1), (Diamond, 2)])
+@IN_EACH_KIND_OF_RUN
+def test_the_override_of_a_mixin_is_checked_in_graphs(run, tensor, cls, factor):
+    module, x = cls(), tensor(2, 4) + 1
+    assert run(lambda x: module(x), x)[0] == factor * x[0, 0]
+    with violation("x", "shape"):
+        run(lambda x: module(x), tensor(2, 3))
+    assert tc.verify(module).tried
+
+
+@pytest.mark.parametrize("library", ["keras", "linen", "nnx", "equinox"])
+def test_the_override_of_a_mixin_is_checked_in_each_library(library):
+    import equinox
+    import jax
+    import keras
+    from flax import linen, nnx
+
+    bases = {"linen": linen.Module, "nnx": nnx.Module, "equinox": equinox.Module}
+    name = "call" if library == "keras" else "__call__"
+    base = type("Base", (bases.get(library, keras.Layer),), {name: lambda self, x: x})
+    mixin = type("Mixin", (), {name: lambda self, x: 2 * x})
+    module = type("Mixed", (mixin, tc.contract("[b 4]", inherit=True)(base)), {})()
+    type("Diamond", (type(module), type("Special", (mixin,), {name: lambda self, x: x})), {})
+    call = functools.partial(module.apply, {}) if library == "linen" else module
+    call = call if library == "keras" else jax.jit(lambda x, call=call: call(x))
+    assert call(ROWS)[0, 0] == 2
+    with violation("x", "rank"):
+        call(FLAT)
+
+
 def test_a_method_is_checked_once_however_it_is_inherited():
     calls = []
 

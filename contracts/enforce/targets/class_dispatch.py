@@ -22,11 +22,12 @@ from tensor_contracts.enforce import frames
 from tensor_contracts.enforce.contract_arguments import ContractArguments
 from tensor_contracts.enforce.errors import ContractError
 from tensor_contracts.enforce.report.unchecked import warn_not_checked
+from tensor_contracts.enforce.targets import borrowed
 from tensor_contracts.enforce.targets.functions import on_function
 from tensor_contracts.spec.errors import SpecError
 
 HELD = "_tensor_contracts_held"
-_MARK = "__tensor_dispatch__"
+_MARK = borrowed.DISPATCH_MARK
 _patching = threading.RLock()
 
 
@@ -54,6 +55,8 @@ class Held:
 
     def around(self, original: Any) -> Any:
         """`original` under the contracts. The class may have been given a new one."""
+        if isinstance(original, borrowed.Borrowed):
+            original = original.method_for(self.cls)
         return self.method if original is self.original else _contracted(original, self.contracts)
 
 
@@ -103,21 +106,44 @@ def _hold(cls: type, name: str, contracts: tuple[ContractArguments, ...]) -> Hel
         original = original_method(cls, name)
         method = _contracted(original, contracts)
         if not _dispatches(cls, name):
-            setattr(cls, name, _dispatcher(cls, name, original, name not in vars(cls)))
+            # A borrowed method stays beneath the dispatcher, for the sake of the subclasses.
+            own = vars(cls).get(name)
+            beneath = own if isinstance(own, borrowed.Borrowed) else original
+            setattr(cls, name, _dispatcher(cls, name, beneath, name not in vars(cls)))
             if cloning := module_attributes.cloning_method(cls):
                 setattr(cls, cloning, _keeping_contracts(getattr(cls, cloning)))
     return Held(cls, name, contracts, original, method)
 
 
-def change_method(cls: type, name: str, change: Callable[[Any], Any]) -> None:
-    """Give `cls` what `change` makes of its method. Its instances keep their own contracts."""
+def change_method(cls: type, name: str, change: Callable[[Any], Any], source: Any = None) -> None:
+    """Give `cls` what `change` makes of its method. Its instances keep their own contracts.
+
+    With the `source` of a method that `cls` has from a base, the new one is `Borrowed`.
+    """
     with _patching:
+        own = borrowed.beneath_dispatcher(vars(cls).get(name))
         method = change(original_method(cls, name))
+        if isinstance(method, functools.cached_property):
+            method.__set_name__(cls, name)
+        if source is None and isinstance(own, borrowed.Borrowed):
+            source = borrowed.written_for(cls.__mro__, name)
+        if source is not None:
+            method = borrowed.borrow(name, source, method)
+        elif own is not None:
+            _tell_borrowers(cls, name, own, method)
         if _dispatches(cls, name):
             method = _dispatcher(cls, name, method, False)
         setattr(cls, name, method)
-        if isinstance(method, functools.cached_property):
-            method.__set_name__(cls, name)
+
+
+def _tell_borrowers(cls: type, name: str, old: Any, new: Any) -> None:
+    """The method of `cls` has gained or lost a contract, and is still the one that they borrow."""
+    heirs: list[type] = type.__subclasses__(cls)
+    for heir in heirs:
+        entry = borrowed.beneath_dispatcher(vars(heir).get(name))
+        if isinstance(entry, borrowed.Borrowed) and entry.source is old:
+            entry.source = new
+        _tell_borrowers(heir, name, old, new)
 
 
 def _is_dispatcher(method: Any) -> bool:
@@ -133,8 +159,10 @@ def _dispatches(cls: type, name: str) -> bool:
 
 def original_method(cls: type, name: str) -> Any:
     """The method of `cls`, as it would be if no instance had a contract."""
-    method = inspect.getattr_static(cls, name)
-    return getattr(method, _MARK)[1] if _is_dispatcher(method) else method
+    definer = borrowed.definer_of(cls, name)
+    method = inspect.getattr_static(cls, name) if definer is None else vars(definer)[name]
+    method = borrowed.beneath_dispatcher(method)
+    return method.checked if isinstance(method, borrowed.Borrowed) else method
 
 
 @functools.lru_cache(maxsize=256)

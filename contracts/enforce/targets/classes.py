@@ -62,9 +62,12 @@ def _on_method(
 ) -> None:
     owner = heir_of(cls, getattr(cls, name))
     if not (inherit and inheritance.is_a_placeholder(getattr(cls, name))):
+        is_own = name in vars(cls)
         class_dispatch.change_method(
             cls, name, lambda method: on_function(method, contract_arguments, True, replace, owner)
         )
+        if not is_own:
+            inheritance.note_copy(cls, name)
     if replace:
         inheritance.revoke(cls, name)
     if inherit:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tensor_contracts.enforce.contract_arguments import ContractArguments
 from tensor_contracts.enforce.report.unchecked import warn_not_checked
-from tensor_contracts.enforce.targets import class_dispatch
+from tensor_contracts.enforce.targets import borrowed, class_dispatch
 from tensor_contracts.enforce.targets.functions import DESCRIPTORS, on_function, without_contracts
 from tensor_contracts.enforce.wrapper import own_contract, wrap
 from tensor_contracts.spec.errors import SpecError
@@ -49,6 +49,16 @@ def from_class(cls: type, name: str, contract_arguments: ContractArguments) -> N
     method = class_dispatch.original_method(cls, name)
     function = None if is_a_placeholder(method) else _function_in(method)
     _bequeath(cls, Legacy(name, contract_arguments._replace(overridden=function)))
+
+
+def note_copy(cls: type, name: str) -> None:
+    """`cls` has been given a checked copy of the method `name` that it had from a base.
+
+    That stays a plain function, which costs nothing more, until it stands in a subclass's way.
+    """
+    _listen(cls).copied[name] = _innermost(cls, name)
+    for heir in _subclasses(cls):
+        _uncover_overrides(heir)
 
 
 def is_a_placeholder(method: Any) -> bool:
@@ -159,12 +169,14 @@ class _SubclassHook:
     """The `__init_subclass__` of a class, around its `own`. Pickles by value name this class.
 
     `held` has the contracts that the class has declared or taken on. As an attribute of the class
-    they would be one more member of a `Protocol`.
+    they would be one more member of a `Protocol`. `copied` names the methods that the class has
+    only as a checked copy of a base's.
     """
 
     def __init__(self, own: Any) -> None:
         self.own = own
         self.held: tuple[Legacy, ...] = ()
+        self.copied: dict[str, Any] = {}  # by name, the function beneath the copy
 
     def __call__(self, cls: Any, /, **options: Any) -> None:
         if self.own is not None:
@@ -180,9 +192,10 @@ def _take_on(cls: type) -> None:
     """Put the methods of `cls` under each contract of its bases that they are not yet under."""
     if "__init_subclass__" in vars(cls):  # which may not call that of its base
         _listen(cls)
+    _uncover_overrides(cls)
     legacies = [one for base in cls.__mro__[:0:-1] for one in _held_by(base)]
     for legacy in dict.fromkeys(legacies):
-        definer = next((one for one in cls.__mro__ if legacy.name in vars(one)), None)
+        definer = borrowed.definer_of(cls, legacy.name)
         if definer is None or legacy in _held_by(definer):
             continue
         method = class_dispatch.original_method(cls, legacy.name)
@@ -195,9 +208,38 @@ def _take_on(cls: type) -> None:
             continue
         change = functools.partial(on_function, contract_arguments=legacy.arguments, is_method=True)
         class_dispatch.change_method(cls, legacy.name, change)
+        if definer is not cls:
+            note_copy(cls, legacy.name)
         # The method may be that of a mixin, and so be under the mixin's contracts too.
         taken = [one for one in _held_by(definer) if one.name == legacy.name]
         _listen(cls).held = tuple(dict.fromkeys([*_held_by(cls), *taken, legacy]))
+
+
+def _uncover_overrides(cls: type) -> None:
+    """Have the copies that would hide another method from `cls` become `Borrowed`."""
+    hooks = filter(None, map(_hook_of, cls.__mro__))
+    for name in {name for hook in hooks for name in hook.copied}:
+        copies = [base for base in cls.__mro__ if _has_a_copy(base, name)]
+
+        def after(base: type, owner: type, name: str = name) -> Any:
+            later = owner.__mro__[owner.__mro__.index(base) + 1 :]
+            return borrowed.written_for((x for x in later if not _has_a_copy(x, name)), name)
+
+        if any(after(base, cls) is not after(base, base) for base in copies):
+            for base in copies:
+                class_dispatch.change_method(base, name, lambda method: method, after(base, base))
+
+
+def _has_a_copy(cls: type, name: str) -> bool:
+    hook = _hook_of(cls)
+    if hook is None or name not in hook.copied or name not in vars(cls):
+        return False
+    return _innermost(cls, name) is hook.copied[name]  # unless it was assigned since
+
+
+def _innermost(cls: type, name: str) -> Any:
+    method = borrowed.beneath_dispatcher(vars(cls)[name])
+    return inspect.unwrap(_function_in(getattr(method, "checked", method)))
 
 
 def _is_from(cls: type, legacy: Legacy) -> bool:
