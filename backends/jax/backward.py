@@ -12,7 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from tensor_contracts.backends import numpy
-from tensor_contracts.backends.protocols.backward import Backward, Forward, StandIns, direction
+from tensor_contracts.backends.device_errors import is_device_error
+from tensor_contracts.backends.jax.stopped import stops_in
+from tensor_contracts.backends.protocols.backward import (
+    Backward,
+    Forward,
+    StandIns,
+    Stop,
+    direction,
+)
 
 _NNX_NODES = ("Module", "Rngs", "Metric")
 
@@ -55,6 +63,16 @@ class Jax(Backward):
         found = jax.tree.leaves(pull_back(factors))
         is_reached = _depend_on_the_argument(pull_back, factors)
         return [one if reached else None for one, reached in zip(found, is_reached, strict=True)]
+
+    def stops(
+        self, forward: Forward, weights: Sequence[Any], inputs: Sequence[Any]
+    ) -> list[Stop | None]:
+        try:
+            return stops_in(forward, weights, inputs)
+        except Exception as error:  # as where Python branches on a value, which a trace lacks
+            if is_device_error(error):
+                raise
+            return [Stop.DOUBTFUL] * (len(weights) + len(inputs))
 
     @contextlib.contextmanager
     def lending(self, models: Sequence[Any], stand_ins: StandIns) -> Iterator[None]:

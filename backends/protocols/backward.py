@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,13 @@ Forward = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 
 StandIns = Mapping[int, Any]
 """By the `id` of a weight, the tensor to compute with in its place."""
+
+
+class Stop(enum.IntEnum):
+    """How code keeps the gradient from a weight that the outputs are computed from."""
+
+    FROZEN = 0  # the weight itself is held fixed, as a buffer is
+    DOUBTFUL = 1  # in a way that may be meant, as by stopping the result of a whole layer
 
 
 class Backward(ABC):
@@ -38,6 +46,12 @@ class Backward(ABC):
 
         It is `None` where no differentiable operation leads from that tensor to an output.
         """
+
+    def stops(
+        self, forward: Forward, weights: Sequence[Any], inputs: Sequence[Any]
+    ) -> list[Stop | None]:
+        """For each weight and input, how `forward` holds it fixed, if that is how to freeze one."""
+        return [None] * (len(weights) + len(inputs))
 
     def hides_weights(self, value: Any) -> bool:
         """Whether `value` is a model whose weights are kept elsewhere."""

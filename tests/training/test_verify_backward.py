@@ -130,13 +130,74 @@ def test_sound_model_passes(make):
 @each_kind
 @pytest.mark.parametrize(
     "combine",
-    [lambda ops, a, b, stop: a * stop(b), lambda ops, a, b, stop: a + ops.round(b)],
-    ids=["detached", "rounded"],
+    [lambda ops, a, b, stop: a + 1, lambda ops, a, b, stop: a + ops.round(b - stop(b) / 2)],
+    ids=["dropped", "rounded"],
 )
 def test_weight_that_no_gradient_reaches_is_named(make, combine):
     with pytest.raises(tc.ContractError, match="No gradient reaches .*second") as caught:
         tc.verify(make(combine), backward=True)
     assert all("second" in one.path and one.kind == "gradient" for one in caught.value.violations)
+
+
+@each_kind
+def test_stopped_layer_is_a_fault_unless_that_is_how_the_framework_freezes(make):
+    is_jax = make not in (in_torch, in_keras, in_tensorflow)
+    expect, kind = (
+        (pytest.warns, tc.ContractWarning) if is_jax else (pytest.raises, tc.ContractError)
+    )
+    with expect(kind, match="No gradient reaches .*second"):
+        tc.verify(make(lambda ops, a, b, stop: a * stop(b)), backward=True)
+
+
+class WithATable(eqx.Module):
+    layer: eqx.nn.Linear
+    table: jax.Array
+    use: object = eqx.field(static=True)
+
+    @ROWS
+    def __call__(self, x):
+        return self.use(jax.vmap(self.layer)(x), self.table)
+
+
+def frozen(rows, table):
+    return rows * jax.lax.stop_gradient(jnp.cos(table[:3]))
+
+
+def in_a_branch(rows, table):
+    return jax.lax.cond(rows.sum() > 0, frozen, lambda *both: -frozen(*both), rows, table)
+
+
+def in_a_loop(rows, table):
+    return jax.lax.scan(lambda rows, _: (frozen(rows, table), None), rows, length=2)[0]
+
+
+@pytest.mark.parametrize("use", [frozen, jax.checkpoint(frozen), in_a_branch, in_a_loop])
+def test_array_that_stop_gradient_holds_fixed_is_no_weight(use):
+    model = WithATable(eqx.nn.Linear(4, 4, key=KEY), jnp.ones((9, 4)), use)
+    says = "reach every trainable weight (2). stop_gradient holds table fixed."
+    assert says in str(tc.verify(model, backward=True))
+    params = {"scale": jnp.ones(4), "table": model.table}
+    apply = jax.jit(ROWS(lambda params, x: use(x * params["scale"], params["table"])))
+    assert "['table'] fixed" in str(tc.verify(functools.partial(apply, params), backward=True))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rows, table: jnp.where(table[:3] == 0, 0, rows),
+        lambda rows, table: frozen(rows, table) if rows.sum() < 99 else rows,
+    ],
+    ids=["mask", "cannot be traced"],
+)
+def test_array_that_may_be_a_buffer_is_only_doubted(use):
+    model = WithATable(eqx.nn.Linear(4, 4, key=KEY), jnp.ones((9, 4)), use)
+    with pytest.warns(tc.ContractWarning, match="No gradient reaches table"):
+        tc.verify(model, backward=True)
+
+
+def test_model_that_is_stopped_throughout_is_a_fault():
+    with pytest.raises(tc.ContractError, match="No gradient reaches"):
+        tc.verify(in_equinox(lambda ops, a, b, stop: stop(a * b)), backward=True)
 
 
 @each_kind

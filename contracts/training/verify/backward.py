@@ -13,7 +13,9 @@ from tensor_contracts.observe.walk import walk
 from tensor_contracts.training.verify.elements import Infeasible
 from tensor_contracts.training.verify.gradients import (
     ABSENT,
+    FROZEN,
     NOT_FINITE,
+    STOPPED,
     ZERO,
     Source,
     differentiate,
@@ -30,6 +32,10 @@ _NOT_FINITE_HINT = (
 _UNREACHED_HINT = (
     "Hint: Is a layer never called, or is its result dropped, detached, rounded or put through "
     "argmax or NumPy? Freeze a weight that is not meant to be trained."
+)
+_STOPPED_HINT = (
+    "Hint: That may be meant, as for a frozen layer or a mask. If so, put the array itself behind "
+    "stop_gradient, or leave it out of the parameters."
 )
 
 
@@ -119,13 +125,17 @@ class BackwardCheck:
     def _judge_reach(self) -> list[str]:
         weights = self._has_weights
         sources = [one for one in self._states if bool(one.model) == weights]
-        unreached = self._having(ABSENT, weights)
+        unreached = [one for one in sources if self._states[one] < ZERO]
         at_fault = unreached
         if len(unreached) < len(sources):
             # A function may use another model as a teacher, and a method only a part of its own.
-            trained = {one.model for one in sources if self._states[one] != ABSENT}
+            trained = {one.model for one in sources if self._states[one] >= ZERO}
             is_whole = weights and not self._runner.target.is_side_method
-            at_fault = [one for one in unreached if is_whole and one.model in trained]
+            expected = [one for one in unreached if is_whole and one.model in trained]
+            at_fault = [one for one in expected if self._states[one] == ABSENT]
+            stopped = [one for one in expected if self._states[one] == STOPPED]
+            if stopped and not at_fault:
+                self._warn(f"No gradient reaches {_listed(stopped)}.\n{_STOPPED_HINT}")
         noun = "trainable weight" if weights else "input"
         if at_fault and not self._unseen:
             sentence = (
@@ -134,8 +144,13 @@ class BackwardCheck:
             )
             raise self._error(sentence, at_fault, "none", self._first.plan, _UNREACHED_HINT)
         note = f"The gradients are finite, and reach every {noun} ({len(sources)})."
-        if unreached:
-            note = f"The gradients are finite. None reaches {_listed(unreached)}."
+        frozen = self._having(FROZEN, weights)
+        if others := [one for one in unreached if one not in frozen]:
+            note = f"The gradients are finite. None reaches {_listed(others)}."
+        elif frozen:
+            reached = len(sources) - len(frozen)
+            note = f"The gradients are finite, and reach every {noun} ({reached})."
+        note += f" stop_gradient holds {_listed(frozen)} fixed." if frozen else ""
         return [note if weights else f"No trainable weight was found. {note}"]
 
     def _doubts(self) -> list[str]:

@@ -11,18 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensor_contracts.backends.protocols.backward import Backward
+from tensor_contracts.backends.protocols.backward import Backward, Stop
 from tensor_contracts.backends.registry import describe, dry_run_of
 from tensor_contracts.enforce.match import container_access
 from tensor_contracts.enforce.match.places import Seen
+from tensor_contracts.enforce.settings import configure
 from tensor_contracts.observe.walk import walk
 from tensor_contracts.spec import dtypes
 from tensor_contracts.training.verify.inputs import Inputs
 from tensor_contracts.training.verify.trials import Call, Runner
 
-ABSENT, ZERO, FINITE, NOT_FINITE = range(4)
-"""What a gradient can be. Of several passes, the greatest counts."""
+ABSENT, FROZEN, STOPPED, ZERO, FINITE, NOT_FINITE = range(6)
+"""What a gradient can be. Of several passes, the greatest counts.
 
+`FROZEN` and `STOPPED` are absent too, but by the code's intent: surely, or perhaps.
+"""
+
+_WITHOUT_A_GRADIENT = {None: ABSENT, Stop.FROZEN: FROZEN, Stop.DOUBTFUL: STOPPED}
 _PARAMETERS = re.compile(r"(\w+_)?(params?|parameters|variables|weights)|theta|p|w", re.I)
 
 
@@ -87,11 +92,18 @@ def differentiate(
             if facts.dtype in dtypes.GROUPS["inexact"] and facts.framework == runner.dry_run.name
         ]
 
-    found = own.gradients(forward, list(weights.values()), [one.value for one in rows])
+    tensors = list(weights.values()), [one.value for one in rows]
     sources = [*weights, *map(functools.partial(_source_of, bool(weights)), rows)]
+    states = dict(zip(sources, map(_state_of, own.gradients(forward, *tensors)), strict=True))
+    # A model of a library on top of the framework has that library's way to freeze a weight.
+    others = {None, *(one.name for one in models if one.backward is not own)}
+    if unreached := [x for x in sources if states[x] == ABSENT and x.model not in others]:
+        with configure(mode="off"):  # the call has been checked, and is now only looked at
+            stops = dict(zip(sources, own.stops(forward, *tensors), strict=True))
+        states |= {one: _WITHOUT_A_GRADIENT[stops[one]] for one in unreached}
     if not any(one.model for one in sources) and any(map(own.hides_weights, runner.target.reached)):
         unseen.append("for the weights: they were not found. Pass them by functools.partial")
-    return Gradients(dict(zip(sources, map(_state_of, found), strict=True)), unseen)
+    return Gradients(states, unseen)
 
 
 class _Model(NamedTuple):
