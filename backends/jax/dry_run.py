@@ -53,6 +53,9 @@ class Jax(DryRun):
         if wholly and _is_of_nnx(holder, "Module"):
             holder.eval()
 
+    def has_a_mode(self, holder: Any) -> bool:
+        return _is_of_nnx(holder, "Module")
+
     def finish(self, result: Any) -> None:
         jax.block_until_ready(result)
         jax.effects_barrier()

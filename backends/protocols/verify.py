@@ -88,6 +88,14 @@ class DryRun:
     def calm(self, holder: Any, wholly: bool) -> None:
         """Turn batch statistics off, and if `wholly` dropout too. A snapshot undoes it."""
 
+    def has_a_mode(self, holder: Any) -> bool:
+        """Whether `holder` is a model that keeps, as an attribute, whether it is training."""
+        return False
+
+    def train(self, holder: Any) -> None:
+        """Put a model that `has_a_mode` into that of training. A snapshot undoes it."""
+        holder.train()
+
     def training_keywords(self, holder: Any) -> dict[str, Any]:
         """For a model that is told its mode in each call, how to say that it is training."""
         return {}

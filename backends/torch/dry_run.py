@@ -139,6 +139,9 @@ class Torch(DryRun):
                 module.running_mean = like.new_zeros(module.num_features)
                 module.running_var = like.new_ones(module.num_features)
 
+    def has_a_mode(self, holder: Any) -> bool:
+        return isinstance(holder, nn.Module)
+
     def is_unbuilt(self, holder: Any) -> bool:
         tensors = [*holder.parameters(), *holder.buffers()] if isinstance(holder, nn.Module) else []
         return any(isinstance(tensor, _LAZY) for tensor in tensors)

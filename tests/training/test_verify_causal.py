@@ -1,5 +1,7 @@
 """`verify(causal=...)`, and the `Input` of a Keras model as its contract."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -66,6 +68,77 @@ def test_inputs_and_outputs_of_other_kinds(specs, sound, leaky):
     tc.verify(tc.contract(*specs)(sound), backend="torch", causal="t")
     with pytest.raises(tc.ContractError, match="not causal"):
         tc.verify(tc.contract(*specs)(leaky), backend="torch", causal="t")
+
+
+def test_leak_beyond_a_window_is_found_and_the_lengths_are_said():
+    def windowed(x):
+        ahead = torch.arange(x.shape[1]) - torch.arange(x.shape[1])[:, None]
+        return ((ahead <= 0) | (ahead > 128)).float() @ x
+
+    with pytest.raises(tc.ContractError, match="(?s)not causal.*t = 320"):
+        tc.verify(STEPS(windowed), backend="torch", causal="t")
+    limited = tc.contract("float32[b t d]", returns="[b t d]", require="t <= 100")(windowed)
+    assert "at t = 8 and t = 100." in str(tc.verify(limited, backend="torch", causal="t"))
+    fixed = tc.verify(STEPS(windowed), backend="torch", causal="t", sizes={"t": 9})
+    assert "as compared at t = 9." in str(fixed)
+
+
+def test_length_that_the_model_refuses_is_no_fault():
+    table = torch.ones(40, 1)
+    placed = STEPS(lambda x: x.cumsum(1) + table[: x.shape[1]])
+    assert "at t = 8 and t = 32." in str(tc.verify(placed, backend="torch", causal="t"))
+
+
+def torch_stack(norm):
+    last = nn.BatchNorm1d(4) if norm else nn.Dropout()
+    stack = nn.Sequential(nn.ConstantPad1d((2, 0), 0), nn.Conv1d(4, 4, 3), last).eval()
+    return tc.contract("float32[b 4 t]", returns="float32[b 4 t]")(stack)
+
+
+def keras_stack(norm):
+    last = layers.BatchNormalization() if norm else layers.Dropout(0.5)
+    return keras.Sequential([keras.Input((None, 4)), layers.Conv1D(4, 3, padding="causal"), last])
+
+
+@pytest.mark.parametrize("stack", [torch_stack, keras_stack])
+def test_leak_in_training_alone_is_doubted(stack):
+    assert "and at t = 8 in training mode." in str(tc.verify(stack(False), causal="t"))
+    model = stack(True)
+    with pytest.warns(tc.ContractWarning, match="In training mode, return at position 0"):
+        assert "t = 320 in evaluation mode." in str(tc.verify(model, causal="t"))
+    assert not getattr(model, "training", False)
+
+
+@pytest.mark.parametrize("spec", [None, "int32[b t] in [0, 9)"])
+def test_keras_model_that_masks_zeros_is_causal_if_its_attention_is(spec):
+    def model(causal):
+        ids = keras.Input((8,), dtype="int32")
+        x = layers.Embedding(9, 4, mask_zero=True)(ids)
+        made = keras.Model(ids, x + layers.MultiHeadAttention(1, 4)(x, x, use_causal_mask=causal))
+        return made if spec is None else tc.contract(spec)(made)
+
+    assert "No output depends" in str(tc.verify(model(True), causal="t"))
+    with pytest.raises(tc.ContractError, match="not causal"):
+        tc.verify(model(False), causal="t")
+    with pytest.warns(tc.UncheckedWarning, match="Declare the range"):
+        tc.verify(tc.contract("int32[b t]", replace=True)(model(True)), causal="t")
+
+
+@pytest.mark.parametrize("marks_padding", [False, True])
+@pytest.mark.parametrize("mask", ["bool[b t]", "int64[b t] in [0, 1]", "float32[b t] in 0 or 1"])
+def test_row_that_a_mask_leaves_nothing_to_attend_to_is_no_leak(mask, marks_padding):
+    def attend(x, mask, diagonal=0, scaled=False):
+        real = mask.bool() ^ marks_padding
+        allowed = (real[:, None] & real[..., None]).tril(diagonal)
+        mixed = (x @ x.mT).masked_fill(~allowed, -1e9).softmax(-1) @ x
+        mixed = mixed * real[..., None] if diagonal else mixed
+        return x + mixed / (1 + scaled * real.sum(1)[:, None, None])
+
+    checked = tc.contract("float32[b t 4]", mask, returns="[b t 4]")(attend)
+    assert "seem to be padding" in str(tc.verify(checked, backend="torch", causal="t"))
+    for fault in ({"diagonal": 1}, {"scaled": True}):
+        with pytest.raises(tc.ContractError, match="not causal"):
+            tc.verify(functools.partial(checked, **fault), backend="torch", causal="t")
 
 
 def test_what_cannot_be_told_is_not_passed_over():

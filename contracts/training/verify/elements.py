@@ -39,10 +39,12 @@ def elements(
     random: np.random.Generator,
     fill: str,
     skewed: bool = False,
+    unpadded: bool = False,
 ) -> Any:
     """An array for `dtype`. Each clause comes with its bounds, `None` for one not yet known.
 
-    A `skewed` array has another mean than the usual one.
+    A `skewed` array has another mean than the usual one. An `unpadded` one has ids from the middle
+    of their range, and where it has but two values to choose from, only the one that `fill` names.
     """
     if dtype == "string":
         return np.full(shape, "a")
@@ -53,6 +55,8 @@ def elements(
     ranges = [(clause, bounds) for clause, bounds in bounded if clause.ranges_to_draw(bounds)]
     if unique and 0 not in shape:
         array = _distinct(shape, dtype, whole, ranges, unique, random)
+    elif ranges and unpadded and (ids := _unlike_padding(dtype, whole, ranges, fill)).size:
+        array = random.choice(ids, shape)
     elif ranges:
         array = _within(shape, dtype, whole, ranges, random, skewed)
     elif whole:
@@ -106,6 +110,15 @@ def _pools(dtype: str, whole: bool, ranges: list[_Bounded], distinct: int = 0) -
         wanted = " and ".join(str(clause) for clause, _ in ranges)
         raise Infeasible(f"no {kind}{dtype} value is {wanted}")
     return pools
+
+
+def _unlike_padding(dtype: str, whole: bool, ranges: list[_Bounded], fill: str) -> Any:
+    """The ids that are far from both ends, or one of two flags. Empty for other numbers."""
+    values = np.unique(np.concatenate(_pools(dtype, whole, ranges)))
+    if len(values) <= 2:
+        return values[-1:] if fill == "ones" else values[:1]
+    margin = max(len(values) // 4, 1)
+    return values[margin:-margin] if whole else values[:0]
 
 
 def _within(

@@ -45,9 +45,10 @@ class Plan(NamedTuple):
     sizes: Sizes
     choices: Choices = ()
     broadcast: bool = False  # every `#` axis is 1
-    training: bool = False  # for a model that is told its mode in each call
+    training: bool = False  # whether the model is told that it is training, or is set to
     fill: str = "mixed"
     kept: tuple[str, range] | None = None  # other values, except at these positions of this size
+    unpadded: str | None = None  # a fill, for usual values among which none looks like padding
 
     def __str__(self) -> str:
         parts = [f"{name} = {show_sizes(size)}" for name, size in self.sizes.items()]
@@ -325,7 +326,9 @@ class Inputs:
 
         def draw(other: bool) -> Any:
             random = np.random.default_rng([seed, other])
-            drawn = elements(shape, dtype, clauses, random, self.plan.fill, other)
+            unpadded = None if other else self.plan.unpadded
+            fill = unpadded or self.plan.fill
+            drawn = elements(shape, dtype, clauses, random, fill, other, bool(unpadded))
             return drawn if arranged is None else arranged.apply(drawn, number)
 
         array = draw(False)

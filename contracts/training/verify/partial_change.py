@@ -37,13 +37,20 @@ class PartialChange:
     """The runs for the `option` of `verify` that is about the axis `name`, whose size is `count`.
 
     The inputs keep their shapes, so noise that cannot be turned off is the same under one seed.
-    With `every_axis`, an output that has the axis several times is cut along each.
+    With `every_axis`, an output that has the axis several times is cut along each. `other` is a
+    trial at another size, if there has been one.
     """
 
     def __init__(
-        self, runner: Runner, passed: Trial, option: str, name: str, every_axis: bool
+        self,
+        runner: Runner,
+        passed: Trial,
+        option: str,
+        name: str,
+        every_axis: bool,
+        other: Trial | None = None,
     ) -> None:
-        self._runner, self._passed, self._name = runner, passed, name
+        self._runner, self._passed, self._name, self._other = runner, passed, name, other
         self._option, self._every_axis = f"{option}={name!r}", every_axis
         self.title = runner.target.declaration.title
         size = passed.plan.sizes[name]
@@ -107,9 +114,10 @@ class PartialChange:
             raise NotComparable(f"with only a part of its inputs changed, {why}") from None
         for place in inputs.unchanged:
             self._unchecked[f"for {place}: its clauses let no part of it change alone"] = None
-        trial = self._runner.run(inputs, self._passed, calm=True)
+        trial = self._runner.run(inputs, self._passed, calm=not plan.training)
         if trial.error is not None:
-            raise self._runner.failure(trial, f"verify tried {trial.plan}, in evaluation mode.")
+            mode = "" if plan.training else ", in evaluation mode"
+            raise self._runner.failure(trial, f"verify tried {trial.plan}{mode}.")
         return inputs.arguments, trial.result
 
     def _difference(self, run: tuple[dict[str, Any], Any], kept: range) -> tuple[str, float] | None:
@@ -167,6 +175,8 @@ class PartialChange:
     @functools.cached_property
     def _shapes_at_another_size(self) -> dict[str, Any]:
         names, plan = self._runner.names, self._passed.plan
+        if self._other is not None:
+            return _shapes_in(self._other.result)
         if self._name in (*names.given, *names.many):
             return {}
         sizes = names.nearest(plan.sizes | {self._name: 2 * self.count}, {self._name, *names.given})
@@ -174,8 +184,11 @@ class PartialChange:
             trial = self._runner.attempt(Plan(sizes), self._passed) if sizes else None
         except Infeasible:
             return {}
-        found = _tensors(trial and trial.result, Place("return"))
-        return {str(place): facts.shape for place, facts in found}
+        return _shapes_in(trial and trial.result)
+
+
+def _shapes_in(result: Any) -> dict[str, Any]:
+    return {str(place): facts.shape for place, facts in _tensors(result, Place("return"))}
 
 
 def _names_its_axes(node: nodes.Node) -> bool:

@@ -77,6 +77,11 @@ class Target:
         return {} if dry_run is None or settled else dry_run.training_keywords(self.callable)
 
     @property
+    def has_a_training_mode(self) -> bool:
+        """Whether `verify` can have the target run as it does in training."""
+        return bool(self.training_keywords) or any(s.has_a_mode(one) for s, one in self.holders)
+
+    @property
     def is_side_method(self) -> bool:
         """Whether the target is a method of a model, and not the one that does all of its work."""
         entry = entry_method(type(self.owner)) if self.owner is not None else None

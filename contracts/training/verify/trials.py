@@ -134,10 +134,7 @@ class Runner:
 
         try:
             self._snapshot.lend_iterators()
-            # Batch norm refuses to train on one value, which is no fault of the model.
-            if calm or any(size in (1, (1,)) for size in inputs.plan.sizes.values()):
-                for holder in [twin, *(holder for _, holder in self.target.holders)]:
-                    (dry_run_of(holder) or self.dry_run).calm(holder, calm)
+            self._set_modes(twin, inputs.plan, calm)
             if built_by is not None and self._is_unbuilt and called is self.target.callable:
                 first_args, first_kwargs = self.target.spelled(self.inputs(built_by.plan).arguments)
                 _completed(called(*first_args, **first_kwargs))
@@ -151,6 +148,17 @@ class Runner:
         finally:
             self._snapshot.restore(tensors=not comes_from_a_device(trial.error))
         return trial
+
+    def _set_modes(self, twin: Any, plan: Plan, calm: bool) -> None:
+        # Batch norm refuses to train on one value, which is no fault of the model.
+        has_ones = any(size in (1, (1,)) for size in plan.sizes.values())
+        for holder in [twin, *(holder for _, holder in self.target.holders)]:
+            dry_run = dry_run_of(holder) or self.dry_run
+            if plan.training and not calm:
+                if dry_run.has_a_mode(holder):
+                    dry_run.train(holder)
+            elif calm or has_ones:
+                dry_run.calm(holder, calm)
 
     def _after_a_device_error(self, trial: Trial) -> ContractError:
         tried = f"verify tried {trial.plan}."

@@ -16,7 +16,7 @@ from tensor_contracts.spec import nodes
 from tensor_contracts.spec.errors import did_you_mean
 from tensor_contracts.training.verify import flags
 from tensor_contracts.training.verify.backward import BackwardCheck
-from tensor_contracts.training.verify.causality import check_causality
+from tensor_contracts.training.verify.causality import CausalityCheck
 from tensor_contracts.training.verify.elements import Infeasible
 from tensor_contracts.training.verify.independence import check_independence
 from tensor_contracts.training.verify.inputs import Plan, alternatives
@@ -173,7 +173,8 @@ class _Verification:
         if independent is not None:
             self.verified.notes.append(check_independence(self.runner, self.first, independent))
         if causal is not None:
-            self.verified.notes.append(check_causality(self.runner, self.first, causal))
+            check = CausalityCheck(self.runner, self.first, causal)
+            self.verified.notes += check.run(self._passed, self.pinned)
         if backward:
             self.verified.notes += self._backward(free)
         return self.verified
