@@ -368,6 +368,7 @@ def structures_pass(specs, values, like, context, shared_devices):
 def rows_agree(values):
     """Whether one length for each row suits all: each value is its kind and its rows' lengths."""
     counts = {len(lengths) for kind, lengths in values if kind == "ragged"}
+    counts |= {len(lengths) for kind, lengths in values if kind == "list" and counts}
     sizes = {lengths[0] for kind, lengths in values if kind == "dense"}
     by_row = itertools.zip_longest(*(lengths for kind, lengths in values if kind != "dense"))
     is_uneven = any(len({*row, *sizes} - {None}) > 1 for row in by_row)
