@@ -85,6 +85,8 @@ class Framework:
     """Where its `SizeTrials` is, which tells `infer` how the unknown sizes of a trace relate."""
     channels_last: bool = False
     """Whether its images usually have their channels on the last axis."""
+    has_raw_keys: bool = False
+    """Whether a random key may also be a pair of unsigned integers."""
 
     @property
     def prefix(self) -> str:
@@ -187,6 +189,7 @@ _JAX = Framework(
     steps="tensor_contracts.backends.jax.watch.selection",
     layers="tensor_contracts.backends.jax.recording",
     channels_last=True,
+    has_raw_keys=True,
 )
 _KERAS = Framework(
     name="keras",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
+from tensor_contracts.backends import registry
 from tensor_contracts.infer.recording.outlines import OTHER, Outline
 
 _OF_A_MODEL = re.compile(
@@ -16,9 +17,11 @@ def why_left_out(name: str, value: Outline) -> str:
     """Why the value of the parameter, variable or key `name` is not declared; or else ""."""
     if value.parts and _OF_A_MODEL.search(name):
         return "its structure is that of a model"
-    is_raw_key = value.framework == "jax" and value.name == "uint" and value.sizes[-1:] == (2,)
+    framework = registry.FRAMEWORKS.get(value.framework)
+    is_a_pair = value.name == "uint" and value.sizes[-1:] == (2,)
+    is_raw_key = is_a_pair and framework is not None and framework.has_raw_keys
     if is_raw_key or (value.kind == "tensor" and value.name == "key"):
-        return "it is a random key, of which JAX has two forms"
+        return "it is a random key, which has two forms"
     return ""
 
 
