@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tensor_contracts.backends import plain
-from tensor_contracts.backends.protocols.finder import Finder, Scout
 from tensor_contracts.backends.protocols.tensors import Backend, Facts
 
 if TYPE_CHECKING:
     from tensor_contracts.backends.protocols.batching import Stacker
     from tensor_contracts.backends.protocols.data import Loaders, Pipelines
+    from tensor_contracts.backends.protocols.finder import Finder, Scout
     from tensor_contracts.backends.protocols.recording import Layers, SizeTrials
     from tensor_contracts.backends.protocols.transforms import Tracer, Trees
     from tensor_contracts.backends.protocols.verify import DryRun

@@ -148,7 +148,7 @@ def declare(
         require=contract_arguments.comparisons,
         calls=[bind(one, title, names) for one in contract_arguments.predicates],
         parameters=slots,
-        admit=names.admit,
+        admit=names.admit if parameters.rest else None,
         given=given,
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from tensor_contracts.enforce.predicate_calls import PredicateCall
 from tensor_contracts.spec import name_checks
@@ -47,17 +47,17 @@ class Declaration:
         self.before_the_body = tuple(one for one in calls if not one.takes_the_result)
         self.after_the_body = tuple(one for one in calls if one.takes_the_result)
         self.device: NamedDevice | Read | str | None = None
-        uses = [use for node in self.nodes.values() for use in name_checks.uses_in(node)]
-        uses += name_checks.uses_in(self.returns)
+        uses = [use for form in (*forms.values(), returns) for use in _uses_in(form)]
         uses += [name_checks.Use(comparison, text) for text, comparison in self.requirements]
         if device is not None and device.strip().lstrip("@").lower() == SAME:
             self.device = SAME
         elif device is not None:
             self.device = parse_device(device)
             uses.append(name_checks.Use(self.device, device))
-        for read in name_checks.reads_in(uses):
-            if admit is not None and read.use != "device":  # or @cdua would be a keyword
-                admit(read.root)
+        if admit is not None:
+            for read in name_checks.reads_in(uses):
+                if read.use != "device":  # or @cdua would be a keyword
+                    admit(read.root)
         self.reads = name_checks.validate(uses, parameters, given)
         self.warned: set[Hashable] = set()
         self.unchecked: list[str] = []  # every sentence that an UncheckedWarning has given
@@ -82,6 +82,17 @@ class Declaration:
 
     def _all_nodes(self) -> Iterator[Node]:
         return (n for root in (*self.nodes.values(), self.returns) for n in descendants(root))
+
+
+def _uses_in(form: Written) -> Iterable[name_checks.Use]:
+    node = node_of(form)
+    return _uses_in_tensor(form) if isinstance(node, TensorSpec) else name_checks.uses_in(node)
+
+
+@functools.lru_cache(maxsize=4096)
+def _uses_in_tensor(form: Written) -> tuple[name_checks.Use, ...]:
+    """Only these can be shared: the uses in alternatives say which choice they belong to."""
+    return tuple(name_checks.uses_in(node_of(form)))
 
 
 def _has_clauses(node: Node) -> bool:
