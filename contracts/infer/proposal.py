@@ -117,8 +117,8 @@ def _drafts(
         reading = read_stock_layer(subject.stock_class, values, paths)
     else:
         reading = read_function(definition, values, paths)
-    returned = other_paths.names_of_results(definition) if definition else {}
-    results = (_without_models(call.result, returned, models) for call in calls)
+    names = other_paths.names_of_places(definition) if definition else {}
+    results = (_without_models(call.result, names, models) for call in calls)
     places["return"] = list(enumerate(results))
     kinds = {_kind_of(call.result) for call in calls if call.result.kind != "none"}
     if definition is not None and other_paths.may_give_more(definition, kinds):
@@ -155,8 +155,8 @@ def _kind_of(result: Outline) -> int | str:
 def _settle_sizes(
     subject: Subject, tensors: list[TensorDraft], calls: Sequence[Call], reading: Reading
 ) -> None:
-    returned = other_paths.names_of_results(subject.definition) if subject.definition else {}
-    labels = {one: returned.get(one.path) or one.label for one in tensors}
+    names = other_paths.names_of_places(subject.definition) if subject.definition else {}
+    labels = {one: names.get(one.path) or one.label for one in tensors}
     is_sample = subject.is_dataset and not subject.gives_batches
     owner = subject.definition and subject.definition.owner
     of_class = {owner.name, *words_in(owner)} if owner else set()
@@ -191,6 +191,8 @@ def _doubt(axis: AxisDraft, role: str, reading: Reading) -> None:
     `role` is that of the axis that it seems to come from.
     """
     found = reading.evidence
+    if found.collects and not axis.is_first:
+        axis.by_code = found.decided()
     if axis.role in roles.WIDTHS:
         axis.by_code = found.decided() if reading.may_change_width else axis.by_code
     elif found.selects or (found.resizes and role not in (roles.BATCH, roles.COUNT)):

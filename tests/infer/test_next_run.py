@@ -222,6 +222,37 @@ SIZES_THAT_COINCIDED = {
         later = lambda: f([3, 5])
         #> returns={"src": "int[b s]", "labels": "int[b t]"}
     """,
+    "source and target in a tuple": """
+        def f(batch):
+            src, tgt = batch
+        recorded = lambda: f((I(2, 8), I(2, 8)))
+        later = lambda: f((I(2, 3), I(2, 5)))
+        #> batch=("int[b s]", "int[b t]")
+    """,
+    "source and target that are returned": """
+        def f(pairs):
+            src, tgt = I(2, pairs[0]), I(2, pairs[1])
+            return src, tgt
+        recorded = lambda: f([8, 8])
+        later = lambda: f([3, 5])
+        #> returns=("int[b s]", "int[b t]")
+    """,
+    "tokens that a loop makes": """
+        def f(prompt, max_len=16):
+            tokens = []
+            for _ in range(max_len):
+                tokens.append(prompt[:, -1])
+            return torch.stack(tokens, 1)
+        recorded = lambda: f(I(2, 16))
+        later = lambda: f(I(3, 11))
+        #> prompt="int[b s]", returns="int[b t]"
+    """,
+    "windows on a series": """
+        def f(series, horizon): return np.stack([series[i : i + horizon, 0] for i in range(3)])
+        recorded = lambda: f(np.ones((20, 7)), 7)
+        later = lambda: f(np.ones((20, 7)), 14)
+        #> series="float[b d]", returns="float[n d_out]"
+    """,
     "an encoder and a decoder": """
         class Net(nn.Module):
             def __init__(self):

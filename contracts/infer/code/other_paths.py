@@ -203,17 +203,23 @@ def _members(hint: ast.expr) -> list[ast.expr]:
 
 def unpacked_parameters(definition: Definition) -> set[str]:
     """The names that the code unpacks, as in `x, y = batch`, and so expects to have one length."""
-    return {
-        node.value.id
-        for node in own_nodes(definition.node)
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Name)
-        if isinstance(node.targets[0], (ast.Tuple, ast.List))
+    return {name for name, _ in _unpackings(definition)}
+
+
+def _unpackings(definition: Definition) -> Iterator[tuple[str, list[ast.expr]]]:
+    for node in own_nodes(definition.node):
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Name):
+            if isinstance(target := node.targets[0], (ast.Tuple, ast.List)):
+                yield node.value.id, target.elts
+
+
+def names_of_places(definition: Definition) -> dict[Path, str]:
+    """The variables that arguments are unpacked into, and those that are returned, by place."""
+    found: dict[Path, str] = {
+        (name, at): last_name(target)
+        for name, targets in _unpackings(definition)
+        for at, target in enumerate(targets)
     }
-
-
-def names_of_results(definition: Definition) -> dict[Path, str]:
-    """The variables that are returned, such as "logits", by their places in the result."""
-    found: dict[Path, str] = {}
     for value in _returned(list(own_nodes(definition.node))):
         items = {("return", at): x for at, x in enumerate(getattr(value, "elts", ()))}
         pairs: list[tuple[Path, ast.expr]] = [(("return",), value), *items.items()]

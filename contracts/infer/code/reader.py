@@ -29,6 +29,7 @@ from tensor_contracts.infer.code.symbols import (
 from tensor_contracts.spec.sizes import Operation, Size, names_in
 
 _WITH_A_PATTERN = ("rearrange", "reduce", "repeat", "einsum")
+_JOINS = ("cat", "concat", "concatenate", "stack")
 _CONTAINERS = ("Sequential", "Functional")
 
 
@@ -323,7 +324,9 @@ class _Reader:
         if isinstance(receiver, dict) and name in ("get", "pop") and texts:
             return receiver.get(texts[0])
         x, *rest = [receiver, *args] if isinstance(receiver, Shaped) else args or [None]
-        if isinstance(x, list) and name in ("cat", "concat", "concatenate", "stack"):
+        is_collected = x == [] or any(isinstance(one, ast.ListComp) for one in node.args[:1])
+        found.collects |= is_collected and name in (*_JOINS, "array", "tensor")
+        if isinstance(x, list) and name in _JOINS:
             return operations.joined(
                 found, x, Arguments(rest, keywords).axis(0, 0), name == "stack"
             )

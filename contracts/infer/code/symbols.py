@@ -66,6 +66,7 @@ class Evidence:
         self.origins: dict[Size, Size] = {}  # what each free size was made from
         self.given_widths: set[Size] = set()  # that its layers give
         self.resizes = False  # whether it cuts, pads or resizes in a way that follows no rule
+        self.collects = False  # whether it joins tensors that a loop has made
         self.selects = False  # whether values decide how many rows it keeps
         self._numbers = itertools.count()
 

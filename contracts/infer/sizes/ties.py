@@ -121,7 +121,7 @@ def _may_tie(a: Group, b: Group, ours: AxisDraft, theirs: AxisDraft) -> bool:
     if a.is_decided or b.is_decided or _are_told_apart(a, b) or _share_a_tensor(a, b):
         return False
     # A bare result takes the place of either length, but must not bring two of them together.
-    is_mapped = len(ours.tensor.axes) == len(theirs.tensor.axes)
+    is_mapped = len(ours.tensor.axes) == len(theirs.tensor.axes) and not a.is_of_results
     named = [x for x in (*a.axes, *b.axes) if x.tensor.label != "return" or not is_mapped]
     found, pair = {x.role for x in named}, {x.role for x in (ours, theirs) if x in named}
     lengths = [{x.role for x in one.axes if x in named} & {*roles.LENGTHS} for one in (a, b)]
