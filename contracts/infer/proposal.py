@@ -27,7 +27,7 @@ class Subject(NamedTuple):
 
     definition: Definition | None = None  # if its source is at hand
     defaults_to_none: Collection[str] = ()
-    left_out: Collection[str] = ()  # *args and **kwargs, which are mostly passed on
+    passed_on: Collection[str] = ()  # *args and **kwargs, which are mostly passed on
     stock_class: str = ""  # the name of its class, if it is a framework's own layer
     is_dataset: bool = False  # whether its results are samples
     gives_batches: bool = False  # whether those are batches
@@ -93,10 +93,10 @@ def _drafts(
         for name, outline in zip(call.names, call.arguments, strict=True):
             places.setdefault(name, []).append((number, outline))
     places = {x: seen for x, seen in places.items() if any(one.has_tensors() for _, one in seen)}
-    notes = {x: "it is *args or **kwargs" for x in places if x in subject.left_out}
+    notes = {x: "it is *args or **kwargs" for x in places if x in subject.passed_on}
     reasons = ((x, left_out.why_left_out(x, one)) for x in places for _, one in places[x])
     notes |= {name: why for name, why in reasons if why}
-    models = {one for name in notes.keys() - subject.left_out for _, one in places[name]}
+    models = {one for name in notes.keys() - subject.passed_on for _, one in places[name]}
     for name in places.keys() - notes.keys():
         places[name] = [(call, left_out.pruned(name, one, models)) for call, one in places[name]]
     context = Context(is_sample=subject.is_dataset)

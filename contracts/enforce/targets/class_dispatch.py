@@ -27,7 +27,6 @@ from tensor_contracts.enforce.targets.functions import on_function
 from tensor_contracts.spec.errors import SpecError
 
 HELD = "_tensor_contracts_held"
-_MARK = borrowed.DISPATCH_MARK
 _patching = threading.RLock()
 
 
@@ -146,15 +145,11 @@ def _tell_borrowers(cls: type, name: str, old: Any, new: Any) -> None:
         _tell_borrowers(heir, name, old, new)
 
 
-def _is_dispatcher(method: Any) -> bool:
-    # functools.wraps copies the mark to other functions, so it names the one that it is for.
-    return method is not None and getattr(method, _MARK, (None,))[0] is method
-
-
 def _dispatches(cls: type, name: str) -> bool:
     """Whether `cls` has a dispatcher of its own. It may have borrowed that of another class."""
     method = vars(cls).get(name)
-    return _is_dispatcher(method) and getattr(method, _MARK)[2] is cls
+    is_dispatcher = borrowed.beneath_dispatcher(method) is not method
+    return is_dispatcher and getattr(method, borrowed.DISPATCH_MARK)[2] is cls
 
 
 def original_method(cls: type, name: str) -> Any:
@@ -218,7 +213,7 @@ def _dispatcher(cls: Any, name: str, original: Any, is_inherited: bool) -> Any:
     )
     is_ordinary = is_function and not any(test(original) for test in suspends)
     dispatcher = dispatch if is_ordinary else _Binder(cls, original, dispatch, plain)
-    setattr(dispatcher, _MARK, (dispatcher, original, cls))
+    setattr(dispatcher, borrowed.DISPATCH_MARK, (dispatcher, original, cls))
     return dispatcher
 
 

@@ -160,15 +160,9 @@ class Layers:
         axes[at] = size if is_always else self._found.decided()
         self._found.given_widths.add(size)
         x = replace(x, axes=tuple(axes), is_whole=False)
-        return self._strided(x, at) if width.axis == "channels" else x
-
-    def _strided(self, x: Shaped, channels: int) -> Shaped:
-        """`x` after a convolution. If the stride is a setting, it has other sizes with another."""
-        if not self._is_told_a_stride:
-            return x
-        self._found.resizes = True
-        kept = (0, channels)
-        return x.with_axes(n if at in kept else self._found.free(n) for at, n in enumerate(x.axes))
+        if width.axis == "channels" and self._is_told_a_stride:  # another stride gives other sizes
+            return resizing.with_free_axes(self._found, x, (0, at))
+        return x
 
     def _through_recurrent(self, made: _Made | None, x: Shaped, state: Any) -> Any:
         """The output and the state, whose axes are the layers, the batch and the width."""

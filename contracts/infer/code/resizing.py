@@ -7,7 +7,7 @@ Such a size is free, and no record can tie it to another.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -43,10 +43,14 @@ def resized(found: Evidence, name: str, x: Shaped, call: Arguments) -> Shaped:
 
 def with_free_extent(found: Evidence, x: Shaped) -> Shaped:
     """`x` with only its first axis, and the channels of a batch of images, as they were."""
-    found.resizes = True
     kept = {0, 3 if x.channels_last else 1} if len(x.axes) == 4 else {0} if x.axes[1:] else set()
-    axes = [size if at in kept else found.free(size) for at, size in enumerate(x.axes)]
-    return replace(x, axes=tuple(axes), sure=False)
+    return replace(with_free_axes(found, x, kept), sure=False)
+
+
+def with_free_axes(found: Evidence, x: Shaped, kept: Collection[int]) -> Shaped:
+    """`x` with a free size on each axis but those that are `kept`."""
+    found.resizes = True
+    return x.with_axes(size if at in kept else found.free(size) for at, size in enumerate(x.axes))
 
 
 def _sizes_in(values: list[Any]) -> list[Any]:
