@@ -35,6 +35,8 @@ def inferred_from(tmp_path, source, *calls):
         ("def f(x, y=0.5): ...", [[X], [X, X]], 'x="float[b d]", y="float[] | float[b d]"'),
         ("def f(mask): print(mask)", [[X]], 'mask="float[b t] | None"'),
         ("import numpy as np\ndef f(mask): np.fliplr(mask)", [[X]], 'mask="float[b t]"'),
+        ("import numpy\ndef f(mask): numpy.fliplr(mask)", [[X]], 'mask="float[b t]"'),
+        ("from pprint import pp\ndef f(mask): pp(mask)", [[X]], 'mask="float[b t] | None"'),
         ("def f(mask): print(-mask)", [[X]], 'mask="float[b t]"'),
         ("def f(x, y=0.5): ...", [[X, X]], 'x="float[b d]"'),
         (

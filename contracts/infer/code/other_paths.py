@@ -6,9 +6,9 @@ import ast
 import re
 from collections.abc import Hashable, Iterator
 
+from tensor_contracts.backends import registry
 from tensor_contracts.infer.code.definitions import (
     Definition,
-    dotted_name,
     is_none,
     last_name,
     own_nodes,
@@ -74,9 +74,10 @@ def _only_passed_on(definition: Definition, nodes: list[ast.AST]) -> set[str]:
     handed: list[ast.expr] = []
     for node in nodes:
         if isinstance(node, ast.Call) and last_name(node) not in OPERATIONS:
-            # A library's function computes with its first argument.
-            is_of_a_library = dotted_name(node).partition(".")[0] in definition.imports
-            handed += [*node.args[is_of_a_library:], *(one.value for one in node.keywords)]
+            # A framework's function computes with its first argument.
+            package = definition.full_name(node).partition(".")[0]
+            is_of_a_framework = any(package in x.packages for x in registry.FRAMEWORKS.values())
+            handed += [*node.args[is_of_a_framework:], *(one.value for one in node.keywords)]
         elif isinstance(node, ast.Return) and node.value is not None:
             handed += getattr(node.value, "elts", [node.value])
     computed = [
